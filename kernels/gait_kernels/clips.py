@@ -1,0 +1,41 @@
+"""What all operations share about a batch of clips [N, P, T, C]: its checks and its padding."""
+
+import torch
+from torch import Tensor
+
+
+def check_clips(frames: Tensor, frame_numbers: Tensor | None, lengths: Tensor | None) -> None:
+    """Check shapes, dtypes and devices. The kernels rely on this to stay inside their tensors."""
+    if frames.ndim != 4 or 0 in frames.shape[1:] or not frames.is_floating_point():
+        raise ValueError(
+            f"expected floats [N, P, T, C] with P, T, C >= 1, got {frames.dtype} {list(frames.shape)}"
+        )
+    clips, _, steps, _ = frames.shape
+    for name, tensor, shape in (
+        ("frame_numbers", frame_numbers, (clips, steps)),
+        ("lengths", lengths, (clips,)),
+    ):
+        if tensor is None:
+            continue
+        if tensor.shape != shape or tensor.dtype not in (torch.int32, torch.int64):
+            raise ValueError(
+                f"{name} must be int32 or int64 {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
+            )
+        check_device(name, tensor, frames)
+
+
+def check_device(name: str, tensor: Tensor, frames: Tensor) -> None:
+    if tensor.device != frames.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the frames are on {frames.device}")
+
+
+def valid_steps(lengths: Tensor, steps: int) -> Tensor:
+    """[N] -> [N, T], False on padding."""
+    return torch.arange(steps, device=lengths.device) < lengths[:, None]
+
+
+def zero_padding(frames: Tensor, lengths: Tensor | None) -> Tensor:
+    """Replace the padding of [N, P, T, C], which may be NaN, with zeros."""
+    if lengths is None:
+        return frames
+    return torch.where(valid_steps(lengths, frames.shape[2])[:, None, :, None], frames, 0)

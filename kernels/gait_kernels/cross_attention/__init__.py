@@ -1,0 +1,1 @@
+"""The cross-attention of TAM, without keys or values."""

@@ -1,0 +1,1 @@
+"""The moving-average split into trend and seasonal part."""

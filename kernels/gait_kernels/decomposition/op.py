@@ -1,0 +1,68 @@
+"""The trend/seasonal split as a PyTorch operator: checks, registration and autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gait_kernels.backend import dispatch
+from gait_kernels.clips import check_clips
+from gait_kernels.decomposition import reference
+from gait_kernels.decomposition.windows import trend_windows
+from gait_kernels.launch import launch
+
+
+def decompose(
+    frames: Tensor, frame_numbers: Tensor, period: int, lengths: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Split frames into their moving average over one period, and the rest.
+
+    frames [N, P, T, C], frame_numbers [N, T] (never decreasing), lengths [N]
+    -> trend and seasonal part, each [N, P, T, C] and 0 on padding.
+    """
+    check_clips(frames, frame_numbers, lengths)
+    if period < 1:
+        raise ValueError(f"period must be at least 1, got {period}")
+    return dispatch(_in_triton, reference.decompose, frames, frame_numbers, period, lengths)
+
+
+def _in_triton(
+    frames: Tensor, frame_numbers: Tensor, period: int, lengths: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return forward(frames, trend_windows(frame_numbers, period, lengths))
+
+
+@torch.library.custom_op("gait_kernels::decomposition", mutates_args=())
+def forward(frames: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
+    from gait_kernels.decomposition import kernel
+
+    trend, seasonal = launch("decomposition", kernel.forward, frames, windows)
+    return trend.to(frames.dtype), seasonal.to(frames.dtype)
+
+
+@torch.library.custom_op("gait_kernels::decomposition_backward", mutates_args=())
+def backward(d_trend: Tensor, d_seasonal: Tensor, windows: Tensor) -> Tensor:
+    from gait_kernels.decomposition import kernel
+
+    return launch("decomposition_backward", kernel.backward, d_trend, d_seasonal, windows).to(d_trend.dtype)
+
+
+@forward.register_fake
+def _forward_fake(frames: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    return frames.new_empty(frames.shape), frames.new_empty(frames.shape)
+
+
+@backward.register_fake
+def _backward_fake(d_trend: Tensor, *_: Any) -> Tensor:
+    return d_trend.new_empty(d_trend.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _differentiate(ctx: Any, d_trend: Tensor, d_seasonal: Tensor) -> tuple[Tensor, None]:
+    return backward(d_trend, d_seasonal, *ctx.saved_tensors), None
+
+
+forward.register_autograd(_differentiate, setup_context=_save)

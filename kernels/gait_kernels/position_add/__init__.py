@@ -1,0 +1,1 @@
+"""The periodic position add of AFPE (Eq. 4)."""

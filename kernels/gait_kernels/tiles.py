@@ -1,0 +1,55 @@
+"""Triton helpers that the kernels share. Offsets are int64 throughout: tensors pass 2^31 elements."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+from triton.language import tensor as Block
+
+STEP_TILE = 32  # holds the paper's 30 frames
+
+
+def channel_tile(channels: int, limit: int) -> int:
+    """A power of two, from `tl.dot`'s minimum of 16 up to `limit`."""
+    return min(limit, max(16, triton.next_power_of_2(channels)))
+
+
+def run(kernel: triton.JITFunction, programs: int, *arguments: Any) -> None:
+    """Launch on a one-dimensional grid, because axes 1 and 2 stop at 65,535.
+
+    Most loops here run once, so pipelining would only cost shared memory.
+    """
+    kernel[(programs,)](*arguments, num_warps=4, num_stages=1, enable_fp_fusion=True)
+
+
+@triton.jit
+def locate(tiles: Block, chunks: Block) -> tuple[Block, Block, Block]:
+    """Split the program id into (matrix, tile of rows, chunk of channels)."""
+    program = tl.program_id(0)
+    return (program // chunks // tiles).to(tl.int64), program // chunks % tiles, program % chunks
+
+
+@triton.jit
+def clip_length(lengths: Block, clip: Block, steps: Block) -> Block:
+    """A clip's valid steps, kept within 0..T so that a wrong length cannot lead outside the tensor."""
+    length = steps
+    if lengths is not None:
+        length = tl.maximum(tl.minimum(tl.load(lengths + clip), steps), 0).to(tl.int32)
+    return length
+
+
+@triton.jit
+def load_tile(matrix: Block, rows: Block, row_count: Block, columns: Block, C: constexpr) -> Block:
+    """Read rows x columns of a dense [row_count, C] matrix, with 0 outside it."""
+    inside = (rows < row_count)[:, None] & (columns < C)[None, :]
+    return tl.load(matrix + rows.to(tl.int64)[:, None] * C + columns[None, :], mask=inside, other=0.0)
+
+
+@triton.jit
+def store_tile(
+    matrix: Block, rows: Block, row_count: Block, columns: Block, C: constexpr, tile: Block
+) -> None:
+    inside = (rows < row_count)[:, None] & (columns < C)[None, :]
+    pointers = matrix + rows.to(tl.int64)[:, None] * C + columns[None, :]
+    tl.store(pointers, tile.to(matrix.dtype.element_ty), mask=inside)

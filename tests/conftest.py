@@ -1,0 +1,56 @@
+"""Tests run the PyTorch path on the CPU, unless they ask for `triton_device`."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import settings
+
+GPU = torch.cuda.is_available()
+TRITON = find_spec("triton") is not None
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+if TRITON and not GPU:
+    # Triton reads this when it, or a kernel, is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+    for operation in ("position_add", "decomposition", "cross_attention"):
+        import_module(f"gait_kernels.{operation}.kernel")
+os.environ.pop("TRITON_INTERPRET", None)
+
+
+def pytest_report_header():
+    if not TRITON:
+        return f"torch {torch.__version__}; no triton, so the kernel tests are skipped"
+    where = torch.cuda.get_device_name() if GPU else "the interpreter"
+    return f"torch {torch.__version__}, triton {import_module('triton').__version__}; kernels run on {where}"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """The interpreter, checking every access against its launch's tensors. None where there is a GPU."""
+    if not TRITON:
+        pytest.skip("triton is not installed")
+    if GPU:
+        return None
+    from tests.kernels.interpreter import CheckedInterpreter
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return CheckedInterpreter(monkeypatch)
+
+
+@pytest.fixture
+def triton_device(interpreter):
+    """Where the Triton kernels run. `torch.empty` gives NaN meanwhile, so that an unwritten output shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield torch.device("cuda" if GPU else "cpu")
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,65 @@
+"""Every launch compiles for each GPU target, and compiles well. None of this needs a GPU."""
+
+import json
+from functools import cache
+
+import pytest
+
+from tests.helpers import run_python
+
+pytest.importorskip("triton")
+
+KERNELS = [
+    "_add_position",
+    "_attend",
+    "_attend_backward_frames",
+    "_attend_backward_one_tile",
+    "_attend_backward_queries",
+    "_decompose",
+    "_decompose_backward",
+    "_sum_parts",
+    "_sum_phases",
+]
+# Consumer NVIDIA cards allow a block 99 KB, and gfx942 64 KB.
+SHARED_LIMITS = {"sm_80": 99 * 1024, "sm_90": 99 * 1024, "sm_100": 99 * 1024, "gfx942": 64 * 1024}
+
+
+@cache
+def report(target):
+    return json.loads(run_python("-m", "tests.kernels.compile_report", target).stdout.splitlines()[-1])
+
+
+def launches(target, prefix=""):
+    cases = report(target)["cases"]
+    found = [kernel | {"case": case} for case in cases if case.startswith(prefix) for kernel in cases[case]]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("target", SHARED_LIMITS)
+def test_every_kernel_compiles_fits_shared_memory_and_has_no_atomics(target):
+    kernels = launches(target)
+    assert sorted({kernel["name"] for kernel in kernels}) == KERNELS
+    assert [
+        kernel for kernel in kernels if kernel["shared"] > SHARED_LIMITS[target] or kernel["atomics"]
+    ] == []
+
+
+def test_no_spills_at_the_paper_s_shapes():
+    assert [kernel for kernel in launches("sm_90", "paper") if kernel["stack"]] == []
+
+
+def test_128_bit_loads_at_the_paper_s_shapes():
+    assert [kernel for kernel in launches("sm_90", "paper") if not kernel["wide_loads"]] == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("bf16", True), ("fp16", True), ("tf32", True), ("fp32", False)]
+)
+def test_attention_uses_tensor_cores_unless_full_fp32_is_asked_for(dtype, expected):
+    attention = [kernel for kernel in launches("sm_90", f"paper {dtype}") if "attend" in kernel["name"]]
+    assert {kernel["tensor_cores"] for kernel in attention} == {expected}
+
+
+def test_each_kernel_compiles_once_for_all_lengths_and_batch_sizes():
+    assert report("sm_90")["variants"] == KERNELS

@@ -1,0 +1,125 @@
+"""The operations as PyTorch operators: registration, compilation, dispatch and checks."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import gait_kernels.flops  # noqa: F401
+from gait_kernels import add_position, cross_attend, decompose, describe_backend
+from gait_kernels.decomposition.windows import trend_windows
+from gait_kernels.launch import dot_precision
+from tests.kernels.cases import (
+    OPERATIONS,
+    Shape,
+    as_tuple,
+    assert_matches_reference,
+    every_operation,
+    leaves,
+    make_arguments,
+    make_grads,
+    outputs_and_gradients,
+)
+
+SMALL = Shape(parts=1, steps=5, channels=8, period=3)
+PADDED = Shape(parts=1, steps=5, channels=8, period=3, lengths=(5, 2))
+
+
+@every_operation
+@pytest.mark.parametrize("shape", [SMALL, PADDED], ids=["whole", "padded"])
+def test_opcheck(triton_device, name, shape):
+    frames, *others = make_arguments(name, shape, device=triton_device)
+    if name == "decomposition":
+        others = [trend_windows(*others)]
+    results = torch.library.opcheck(
+        getattr(torch.ops.gait_kernels, name), leaves([frames.nan_to_num(), *others])
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@every_operation
+def test_compiles_without_a_graph_break(triton_device, name):
+    compiled = torch.compile(OPERATIONS[name][0], fullgraph=True)
+    assert_matches_reference(name, make_arguments(name, PADDED, device=triton_device), function=compiled)
+
+
+@every_operation
+def test_both_paths_count_the_same_flops(triton_device, name):
+    arguments = make_arguments(name, SMALL, device=triton_device)
+    totals = []
+    for function in OPERATIONS[name]:
+        with FlopCounterMode(display=False) as counter:
+            outputs_and_gradients(function, arguments, make_grads(name, arguments))
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] == {"position_add": 0, "decomposition": 1600, "cross_attention": 7680}[name]
+
+
+@every_operation
+def test_forward_and_backward_launch_inside_nvtx_ranges(triton_device, monkeypatch, name):
+    ranges = []
+
+    @contextmanager
+    def annotate(message, domain):
+        ranges.append(f"{domain}:{message}")
+        yield
+
+    monkeypatch.setattr("nvtx.annotate", annotate)
+    arguments = make_arguments(name, SMALL, device=triton_device)
+    outputs_and_gradients(OPERATIONS[name][0], arguments, make_grads(name, arguments))
+    assert ranges == [f"gait_kernels:{name}", f"gait_kernels:{name}_backward"]
+    assert describe_backend(triton_device).startswith("Triton kernels")
+
+
+@every_operation
+def test_a_cpu_without_the_interpreter_runs_pytorch_and_keeps_its_dtype_under_autocast(name):
+    fused, reference = OPERATIONS[name]
+    arguments = make_arguments(name, PADDED)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = as_tuple(fused(*arguments))
+    torch.testing.assert_close(outputs, as_tuple(reference(*arguments)), rtol=0, atol=0)
+    assert describe_backend(torch.device("cpu")).startswith("PyTorch operations")
+
+
+@every_operation
+def test_fp64_is_refused_by_the_kernels_rather_than_rounded(triton_device, name):
+    with pytest.raises(TypeError, match="float64"):
+        OPERATIONS[name][0](*make_arguments(name, SMALL, torch.float64, triton_device))
+
+
+@pytest.mark.parametrize("name", ["position_add", "cross_attention"])
+def test_a_length_past_the_end_stays_in_bounds(triton_device, name):
+    arguments = make_arguments(name, SMALL, device=triton_device)
+    assert_matches_reference(name, [*arguments[:-1], torch.tensor([2**40, 6], device=triton_device)])
+
+
+def test_tf32_follows_pytorch_s_setting():
+    assert dot_precision(torch.float32) == "ieee"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert dot_precision(torch.float32) == ("ieee" if torch.version.hip else "tf32")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+FRAMES, NUMBERS = torch.zeros(2, 3, 4, 5), torch.zeros(2, 4, dtype=torch.int64)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: add_position(FRAMES[0], torch.zeros(3, 5), NUMBERS), r"\[N, P, T, C\]"),
+        (lambda: add_position(FRAMES, torch.zeros(3, 6), NUMBERS), "table"),
+        (lambda: add_position(FRAMES, torch.zeros(3, 5, device="meta"), NUMBERS), "table is on meta"),
+        (lambda: add_position(FRAMES, torch.zeros(3, 5), NUMBERS[:1]), "frame_numbers"),
+        (lambda: decompose(FRAMES, NUMBERS.float(), 3), "frame_numbers"),
+        (lambda: decompose(FRAMES, NUMBERS, 0), "period"),
+        (lambda: decompose(FRAMES[:, :, :0], NUMBERS[:, :0], 3), "T, C >= 1"),
+        (lambda: cross_attend(FRAMES, FRAMES[:1]), "queries"),
+        (lambda: cross_attend(FRAMES, FRAMES.half()), "queries"),
+        (lambda: cross_attend(FRAMES, FRAMES, torch.tensor([4])), "lengths"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
