@@ -1,0 +1,19 @@
+"""Gait recognition from silhouettes: GaitFormer (Wu et al., arXiv 2307.13259) with fused Triton kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gaitformer.models.gaitformer import build_model
+    from gaitformer.models.tpa import TPA
+
+__all__ = ["TPA", "build_model"]
+
+# Imported on first use, so that the command line starts without torch.
+_MODULES = {"TPA": "gaitformer.models.tpa", "build_model": "gaitformer.models.gaitformer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'gaitformer' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

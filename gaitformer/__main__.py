@@ -1,0 +1,3 @@
+from gaitformer.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `gaitformer` command: one thin module per subcommand."""

@@ -1,0 +1,70 @@
+"""Render synthetic walkers, train a small fused model, and score it on people it has not seen.
+
+It needs no download, and takes about 3 minutes on 2 cores.
+
+example:
+  gaitformer demo --out runs/walkers
+"""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from itertools import count
+from pathlib import Path
+
+from gaitformer.cli.options import add_device, positive
+from gaitformer.configs.files import load_config
+from gaitformer.configs.schema import subject_numbers
+from gaitformer.errors import InputError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="for the run and its walkers (default: a new runs/demo-N)"
+    )
+    parser.add_argument(
+        "--steps", type=positive, metavar="N", help="training steps, in place of the preset's"
+    )
+    add_device(parser)
+
+
+def run(args: Namespace) -> None:
+    from gaitformer.console import console, track
+    from gaitformer.data.loading import load_sequences
+    from gaitformer.data.tree import find_entries
+    from gaitformer.data.walkers import write_walkers
+    from gaitformer.devices import pick_device
+    from gaitformer.evaluation.embed import embed_sequences
+    from gaitformer.evaluation.protocol import score_views
+    from gaitformer.evaluation.report import format_score, format_table
+    from gaitformer.runs import check_unused
+    from gaitformer.training.loop import initial_model, train
+
+    config = load_config("demo", {"steps": str(args.steps)} if args.steps else None)
+    device = pick_device(args.device)
+    out = args.out or next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
+    data = out / "walkers"
+    check_unused(out)
+    if data.exists():
+        raise InputError(f"{data} already exists; choose another folder")
+
+    console.print(f"Rendering synthetic walkers into {data}")
+    for subject in track(sorted(subject_numbers(f"{config.split.train},{config.split.test}")), "Rendering"):
+        write_walkers(data, subject)
+    seen, unseen = (
+        load_sequences(find_entries(data, subjects, role), subjects, role)
+        for subjects, role in ((config.split.train, "training"), (config.split.test, "test"))
+    )
+    models = initial_model(config, fused=True).to(device), train(config, seen, out, fused=True, device=device)
+    before, after = (
+        score_views(embed_sequences(model, unseen, config.test_frames), unseen) for model in models
+    )
+
+    people = len(subject_numbers(config.split.test))
+    console.print(f"\n{format_table(after)}\n")
+    console.print(
+        f"Synthetic rank-1 (%) on {people} unseen people, across views (chance is {100 / people:.0f}):"
+    )
+    for label, grids in (("before training", before), ("after training", after)):
+        scores = "  ".join(f"{name} {format_score(grid.score()):>5}" for name, grid in grids.items())
+        console.print(f"  {label:<16} {scores}")
+    console.print(f"\nNext: {shlex.join(['gaitformer', 'eval', str(out), '--data', str(data), '--fused'])}")

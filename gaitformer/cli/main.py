@@ -1,0 +1,51 @@
+"""Parses the command line, runs a command, and turns its errors into a message and an exit status.
+
+The commands import torch only when they run, so that help and usage errors come at once.
+"""
+
+import sys
+from argparse import RawDescriptionHelpFormatter
+from collections.abc import Sequence
+
+from gaitformer.cli import demo, evaluate, train
+from gaitformer.cli.options import Parser
+from gaitformer.configs.settings import unknown_setting
+from gaitformer.errors import GaitFormerError
+
+_COMMANDS = {"demo": demo, "train": train, "eval": evaluate}
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="gaitformer", description="Gait recognition from silhouettes. Start with `gaitformer demo`."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and args.command == "train" and unknown[0].startswith("--"):
+        parser.error(str(unknown_setting(unknown[0][2:].partition("=")[0])))
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        _COMMANDS[args.command].run(args)
+    except (GaitFormerError, OSError) as error:
+        print(f"gaitformer: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("gaitformer: interrupted", file=sys.stderr)
+        return 130
+    return 0

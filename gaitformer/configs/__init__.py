@@ -1,0 +1,1 @@
+"""Typed settings, and the presets that fill them in."""

@@ -1,0 +1,93 @@
+"""Reads and writes settings: presets, users' YAML files, and overrides from the command line."""
+
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from gaitformer.configs.schema import Config
+from gaitformer.configs.settings import describe_settings, unknown_setting
+from gaitformer.errors import InputError
+
+_PRESETS = Path(__file__).parent
+_MAX_FILE_BYTES = 2**16
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves each value as text for its setting's type to read: YAML would take subject 063 for octal 51."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in mapping if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]!r} is given twice")
+        return mapping
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.YAMLError("aliases are not supported")  # a few nested ones would fill the memory
+        return super().compose_node(parent, index)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
+
+
+def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> Config:
+    """Read a preset or a YAML file, then apply overrides such as {"model.blocks": "4"}.
+
+    A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B.
+    """
+    settings = _read(source)
+    if (base := settings.pop("base", None)) is not None:
+        if base not in preset_names():
+            raise InputError(f"{source}: base must be one of {', '.join(preset_names())}, got {base!r}")
+        settings = _read(base) | settings
+    settings |= overrides or {}
+
+    known = describe_settings()
+    if unknown := settings.keys() - known.keys():
+        raise unknown_setting(min(unknown))
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(Config)
+    values = asdict(Config())
+    for name, text in settings.items():
+        section, _, key = name.rpartition(".")
+        try:
+            (values[section] if section else values)[key] = parser.parse_object({name: text})[name]
+        except ArgumentError:
+            raise InputError(f"{name} must be {known[name].expected}, got {text!r}") from None
+    return Config(**{field.name: _construct(field.type, values[field.name]) for field in fields(Config)})
+
+
+def _construct(kind: Any, value: Any) -> Any:
+    return kind(**value) if is_dataclass(kind) and isinstance(kind, type) else value
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(asdict(config), sort_keys=False)
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    path = _PRESETS / f"{source}.yaml" if source in preset_names() else Path(source)
+    if not path.is_file():
+        raise InputError(f"{source} is neither a file nor a preset ({', '.join(preset_names())})")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 10} KiB, too large for a file of settings")
+    try:
+        content = yaml.load(path.read_bytes(), _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold settings as `name: value`")
+    return _flatten(content)
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

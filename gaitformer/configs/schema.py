@@ -1,0 +1,224 @@
+"""Every setting, with its type, its limits and its default. The defaults are the paper's, for CASIA-B."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gaitformer.errors import InputError
+
+FRAME_HEIGHT, FRAME_WIDTH = 64, 44
+
+
+def _require(section: Any, prefix: str, names: str, low: float, high: float = math.inf) -> None:
+    for name in names.split():
+        value = getattr(section, name)
+        if not (low <= value <= high and math.isfinite(value)):
+            limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise InputError(f"{prefix}{name} must be {limits}, got {value}")
+
+
+def subject_numbers(ranges: str) -> set[int]:
+    """'001-003,7' -> {1, 2, 3, 7}."""
+    numbers: set[int] = set()
+    for part in ranges.split(","):
+        match = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+        if not span:
+            raise InputError(f"subjects must be numbers or rising ranges such as 001-062,070, got {ranges!r}")
+        numbers.update(span)
+    return numbers
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The network.
+
+    Args:
+        stages: Widths of the backbone's convolutions, with a 2x2 pool between stages.
+        stem_stride: Stride of the first convolution.
+        bands: The numbers of horizontal bands that the height is cut into.
+        heads: Attention heads.
+        blocks: TAM blocks.
+        ffn_width: Hidden width of TAM's feed-forward layers.
+        tokens: Tokens per part (K).
+        period: Frames in one gait cycle.
+        components: Fourier components of AFPE (T_d).
+        embedding_dim: Width of each part's embedding.
+        classes: Size of the classifier. Training sets it to the number of subjects that it finds.
+    """
+
+    stages: list[list[int]] = field(default_factory=lambda: [[32, 32], [64, 64], [128, 128, 256, 256]])
+    stem_stride: int = 1
+    bands: list[int] = field(default_factory=lambda: [16, 8, 4, 2, 1])
+    heads: int = 8
+    blocks: int = 6
+    ffn_width: int = 512
+    tokens: int = 1
+    period: int = 30
+    components: int = 1
+    embedding_dim: int = 256
+    classes: int = 74
+
+    def __post_init__(self) -> None:
+        _require(self, "model.", "stem_stride heads blocks ffn_width tokens period embedding_dim classes", 1)
+        _require(self, "model.", "components", 1, self.period)
+        if not self.stages or any(not widths or min(widths) < 1 for widths in self.stages):
+            raise InputError(f"model.stages must be lists of positive widths, got {self.stages}")
+        if self.channels % self.heads:
+            raise InputError(f"model.heads ({self.heads}) must divide the last width ({self.channels})")
+        height, width = (
+            math.ceil(size / self.stem_stride) >> (len(self.stages) - 1)
+            for size in (FRAME_HEIGHT, FRAME_WIDTH)
+        )
+        if width == 0:
+            raise InputError("model.stages and model.stem_stride shrink a frame to nothing")
+        if not self.bands or any(count < 1 or height % count for count in self.bands):
+            raise InputError(f"model.bands must each divide the backbone's {height} rows, got {self.bands}")
+
+    @property
+    def channels(self) -> int:
+        return self.stages[-1][-1]
+
+    @property
+    def parts(self) -> int:
+        return sum(self.bands)
+
+
+@dataclass(frozen=True)
+class SplitConfig:
+    """Who is trained on, and who is tested.
+
+    Args:
+        dataset: The dataset whose protocol applies. Only casia-b can be trained and evaluated.
+        train: Subject numbers to train on, such as 001-062.
+        test: Subject numbers to evaluate on.
+    """
+
+    dataset: Literal["casia-b", "ou-mvlp"] = "casia-b"
+    train: str = "001-074"
+    test: str = "075-124"
+
+    def __post_init__(self) -> None:
+        if shared := subject_numbers(self.train) & subject_numbers(self.test):
+            raise InputError(
+                f"subject {min(shared):03d} is among both the training subjects ({self.train}) "
+                f"and the test subjects ({self.test})"
+            )
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """One training batch.
+
+    Args:
+        subjects: People in a batch.
+        sequences: Sequences of each person.
+        frames: Frames sampled from each sequence (T).
+    """
+
+    subjects: int = 8
+    sequences: int = 16
+    frames: int = 30
+
+    def __post_init__(self) -> None:
+        _require(self, "batch.", "subjects sequences", 2)
+        _require(self, "batch.", "frames", 1)
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    """The chance of each augmentation, drawn once per sequence.
+
+    Args:
+        perspective: Move the top and bottom corners inward by up to 10 pixels.
+        flip: Mirror left and right.
+        rotate: Rotate by up to 10 degrees.
+        erase: Erase one rectangle of 5 to 20 percent of the area.
+    """
+
+    perspective: float = 0.0
+    flip: float = 0.0
+    rotate: float = 0.0
+    erase: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require(self, "augment.", "perspective flip rotate erase", 0, 1)
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """The loss (Eq. 8).
+
+    Args:
+        triplet_weight: Weight of the triplet loss (q).
+        triplet_margin: Margin of the triplet loss.
+        arcface_weight: Weight of ArcFace (p).
+        arcface_scale: Scale of ArcFace (s).
+        arcface_margin: Angular margin of ArcFace (m), in radians.
+        label_smoothing: Label smoothing of ArcFace.
+    """
+
+    triplet_weight: float = 1.0
+    triplet_margin: float = 0.2
+    arcface_weight: float = 0.1
+    arcface_scale: float = 32.0
+    arcface_margin: float = 0.3
+    label_smoothing: float = 0.1
+
+    def __post_init__(self) -> None:
+        _require(self, "loss.", "triplet_weight triplet_margin arcface_weight arcface_scale", 0)
+        _require(self, "loss.", "arcface_margin label_smoothing", 0, 1)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW, with a linear warm-up and a cosine decay.
+
+    Args:
+        lr: Peak learning rate.
+        final_lr: Learning rate at the last step.
+        warmup: Share of the steps spent warming up.
+        weight_decay: Weight decay, on matrices and convolutions only.
+    """
+
+    lr: float = 1e-3
+    final_lr: float = 1e-6
+    warmup: float = 0.02
+    weight_decay: float = 0.5
+
+    def __post_init__(self) -> None:
+        _require(self, "optimizer.", "lr weight_decay", 0)
+        _require(self, "optimizer.", "final_lr", 0, self.lr)
+        _require(self, "optimizer.", "warmup", 0, 1)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Settings.
+
+    Args:
+        steps: Training steps.
+        seed: Seed of the initial weights and of the batches.
+        precision: Precision of training. auto is bf16 on a GPU that has it, fp16 on another, fp32 on a CPU.
+        test_frames: Frames that evaluation takes from each sequence, at the segments' centres.
+        log_every: Steps between log entries.
+        save_every: Steps between saves of the weights.
+    """
+
+    steps: int = 100_000
+    seed: int = 0
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    test_frames: int = 30
+    log_every: int = 50
+    save_every: int = 1000
+    model: ModelConfig = field(default_factory=ModelConfig)
+    split: SplitConfig = field(default_factory=SplitConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+
+    def __post_init__(self) -> None:
+        _require(self, "", "steps test_frames log_every save_every", 1)
+        _require(self, "", "seed", 0, 2**63 - 1)

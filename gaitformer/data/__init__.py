@@ -1,0 +1,1 @@
+"""From files to sequences to batches, and the synthetic walkers."""

@@ -1,0 +1,76 @@
+"""From sequences to batches of clips: TSN sampling, and the draw of subjects for the triplet loss."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gaitformer.configs.schema import BatchConfig
+from gaitformer.data.sequence import MARGIN, SIZE, Sequence
+from gaitformer.errors import InputError
+
+
+@dataclass(frozen=True)
+class Clips:
+    frames: Tensor  # uint8 [N, T, 64, 64]
+    frame_numbers: Tensor  # [N, T]
+    lengths: Tensor | None  # [N], or None where nothing is padded
+
+    def to(self, device: torch.device) -> "Clips":
+        lengths = None if self.lengths is None else self.lengths.to(device)
+        return Clips(self.frames.to(device), self.frame_numbers.to(device), lengths)
+
+
+def model_input(frames: Tensor) -> Tensor:
+    """[..., 64, 64] in 0..255 -> [..., 64, 44] in 0..1."""
+    return frames[..., MARGIN:-MARGIN] / 255
+
+
+def tsn_indices(length: int, count: int, rng: np.random.Generator | None = None) -> NDArray[np.int64]:
+    """One frame from each of `count` equal segments: a random one, or the centre one without `rng`."""
+    # floor((i + r) L / T) in integers: only the whole part of r L matters.
+    offsets = length // 2 if rng is None else rng.integers(length, size=count)
+    return (np.arange(count) * length + offsets) // count
+
+
+def stack_clips(sequences: list[Sequence], picks: list[NDArray[np.int64]]) -> Clips:
+    """Take the picked frames of each sequence, padded with zeros to the longest pick."""
+    lengths = [len(pick) for pick in picks]
+    frames = np.zeros((len(picks), max(lengths), SIZE, SIZE), np.uint8)
+    numbers = np.zeros(frames.shape[:2], np.int64)
+    for row, (sequence, pick) in enumerate(zip(sequences, picks, strict=True)):
+        frames[row, : len(pick)] = sequence.frames[pick]
+        numbers[row, : len(pick)] = sequence.frame_numbers[pick]
+    padded = min(lengths) < max(lengths)
+    return Clips(
+        torch.from_numpy(frames), torch.from_numpy(numbers), torch.tensor(lengths) if padded else None
+    )
+
+
+class BatchSampler:
+    """Draws `subjects` people, then `sequences` walks of each, then `frames` frames of each walk."""
+
+    def __init__(self, sequences: list[Sequence], config: BatchConfig) -> None:
+        by_subject: dict[str, list[Sequence]] = {}
+        for sequence in sequences:
+            by_subject.setdefault(sequence.subject, []).append(sequence)
+        self.config = config
+        self.classes = [by_subject[subject] for subject in sorted(by_subject)]
+        if len(self.classes) < config.subjects:
+            raise InputError(
+                f"batch.subjects is {config.subjects}, but the data has {len(self.classes)} training subjects"
+            )
+
+    def draw(self, rng: np.random.Generator) -> tuple[Clips, Tensor]:
+        """Return the clips and their class labels [N]."""
+        count = self.config.sequences
+        labels = rng.choice(len(self.classes), self.config.subjects, replace=False)
+        chosen = []
+        for label in labels:
+            walks = self.classes[label]
+            # A subject with too few walks repeats them in turn.
+            chosen += [walks[index] for index in np.resize(rng.permutation(len(walks)), count)]
+        picks = [tsn_indices(len(walk.frames), self.config.frames, rng) for walk in chosen]
+        return stack_clips(chosen, picks), torch.from_numpy(labels.repeat(count))

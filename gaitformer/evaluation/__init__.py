@@ -1,0 +1,1 @@
+"""Embedding, distances, the CASIA-B protocol and its report."""

@@ -1,0 +1,1 @@
+"""The network: backbone, pooling, TPA and head."""

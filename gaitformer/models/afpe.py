@@ -1,0 +1,32 @@
+"""Adaptive Fourier-transform Position Encoding (Eq. 2 and 3)."""
+
+import torch
+from torch import Tensor, nn
+
+
+def fourier_bases(period: int, components: int) -> Tensor:
+    """Eq. 2: cos and sin of 2 pi k t / period for k = 1, 1 + d, ..., as [period, 2 * components].
+
+    The paper prints k = d, 2d, ..., which is a constant for its best setting of one component.
+    """
+    frequencies = 1 + (period // components) * torch.arange(components)
+    angles = torch.outer(torch.arange(period), frequencies) % period * (2 * torch.pi / period)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class AFPE(nn.Module):
+    """Eq. 3: a two-layer MLP turns the bases into a table [period, C], one row per phase of the walk."""
+
+    bases: Tensor
+
+    def __init__(self, channels: int, period: int, components: int) -> None:
+        super().__init__()
+        if not 1 <= components <= period:
+            raise ValueError(f"components must be from 1 to the period ({period}), got {components}")
+        self.register_buffer("bases", fourier_bases(period, components), persistent=False)
+        self.mlp = nn.Sequential(
+            nn.Linear(2 * components, channels), nn.ReLU(), nn.Linear(channels, channels)
+        )
+
+    def forward(self) -> Tensor:
+        return self.mlp(self.bases)

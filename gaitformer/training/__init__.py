@@ -1,0 +1,1 @@
+"""Losses, the optimiser recipe and the training loop."""

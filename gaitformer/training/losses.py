@@ -1,0 +1,72 @@
+"""The temporal triplet loss (Eq. 6 and 7), ArcFace (Eq. 9) and their sum (Eq. 8)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gaitformer.configs.schema import LossConfig
+from gaitformer.models.gaitformer import GaitFormer
+
+
+def temporal_distances(embeddings: Tensor) -> Tensor:
+    """Eq. 7: [N, P, K, D] -> [P, N, N], the mean over K of Euclidean distances. The gradient at 0 is 0."""
+    points = embeddings.permute(1, 2, 0, 3)
+    points = points - points.mean(dim=2, keepdim=True).detach()  # a shared offset would cost precision
+    products = points @ points.mT
+    norms = products.diagonal(dim1=2, dim2=3)
+    squared = norms[..., :, None] + norms[..., None, :] - 2 * products
+    same = squared <= 0
+    return squared.masked_fill(same, 1).sqrt().masked_fill(same, 0).mean(dim=1)
+
+
+def triplet_loss(embeddings: Tensor, labels: Tensor, margin: float) -> tuple[Tensor, Tensor]:
+    """Eq. 6 over all triplets of each part, averaged over its non-zero terms and then over parts.
+
+    An anchor counts as its own positive. Also returns the mean number of non-zero terms per part.
+    The [P, N, N, N] terms are never built: their sum is each distance times the number of
+    non-zero terms that it is in, and sorting gives those numbers.
+    """
+    distances = temporal_distances(embeddings)
+    positive = labels[:, None] == labels
+    with torch.no_grad():
+        reach = torch.where(positive, distances + margin, -torch.inf)
+        negatives = torch.where(positive, torch.inf, distances)
+        as_positive = torch.searchsorted(negatives.sort().values, reach)
+        as_negative = len(labels) - torch.searchsorted(reach.sort().values, negatives, right=True)
+        active = as_positive.sum(dim=(1, 2))
+    total = (as_positive * (distances + margin) - as_negative * distances).sum(dim=(1, 2))
+    return (total / active.clamp(min=1)).mean(), active.float().mean()
+
+
+def add_angular_margin(cosines: Tensor, margin: float) -> Tensor:
+    """cos(theta + margin). Past theta + margin = pi, where that would rise again, it goes on falling."""
+    sines = (1 - cosines**2).clamp(min=1e-7).sqrt()
+    shifted = cosines * math.cos(margin) - sines * math.sin(margin)
+    return torch.where(cosines > -math.cos(margin), shifted, cosines + math.cos(margin) - 1)
+
+
+def arcface_loss(cosines: Tensor, labels: Tensor, scale: float, margin: float, smoothing: float) -> Tensor:
+    """Eq. 9 for cosines [N, P, classes], averaged over sequences and parts."""
+    targets = labels[:, None, None].expand(-1, cosines.shape[1], 1)
+    logits = scale * cosines.scatter(2, targets, add_angular_margin(cosines.gather(2, targets), margin))
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=smoothing)
+
+
+def training_losses(
+    model: GaitFormer, embeddings: Tensor, labels: Tensor, config: LossConfig
+) -> dict[str, Tensor]:
+    """Eq. 8 as "loss", beside its terms, for the model's output [N, P * K, D]. Call it outside autocast."""
+    embeddings = embeddings.to(model.head.classifier.dtype).unflatten(1, (model.config.parts, -1))
+    triplet, active = triplet_loss(embeddings, labels, config.triplet_margin)
+    cosines = model.head.cosines(embeddings)
+    arcface = arcface_loss(
+        cosines, labels, config.arcface_scale, config.arcface_margin, config.label_smoothing
+    )
+    return {
+        "loss": config.arcface_weight * arcface + config.triplet_weight * triplet,
+        "triplet": triplet,
+        "arcface": arcface,
+        "active_triplets": active,
+    }
