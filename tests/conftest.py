@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,3 +55,21 @@ def triton_device(interpreter):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield torch.device("cuda" if GPU else "cpu")
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def walkers(tmp_path_factory):
+    """A pickle tree of synthetic subjects 001 to 007. Do not change it."""
+    from gaitformer.data.walkers import write_walkers
+
+    root = tmp_path_factory.mktemp("walkers")
+    for subject in range(1, 8):
+        write_walkers(root, subject, frames=36 + subject)
+    return root
+
+
+@pytest.fixture
+def casia_b():
+    if "GAITFORMER_CASIA_B" not in os.environ:
+        pytest.skip("set GAITFORMER_CASIA_B to a pickle tree of CASIA-B")
+    return Path(os.environ["GAITFORMER_CASIA_B"])

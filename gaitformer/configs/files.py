@@ -25,7 +25,7 @@ class _TextLoader(yaml.BaseLoader):
             raise yaml.YAMLError(f"{repeated[0]!r} is given twice")
         return mapping
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
             raise yaml.YAMLError("aliases are not supported")  # a few nested ones would fill the memory
         return super().compose_node(parent, index)
@@ -89,5 +89,8 @@ def _read(source: str | Path) -> dict[str, Any]:
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        added = _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        if repeated := flat.keys() & added.keys():
+            raise InputError(f"{min(repeated)!r} is given twice")
+        flat |= added
     return flat

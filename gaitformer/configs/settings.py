@@ -24,7 +24,7 @@ class Setting(NamedTuple):
 
 def describe_settings(section: Any = Config, prefix: str = "") -> dict[str, Setting]:
     helps = dict(re.findall(r"^ +(\w+): (.+)$", section.__doc__ or "", re.MULTILINE))
-    settings = {}
+    settings: dict[str, Setting] = {}
     for field in fields(section):
         kind: Any = field.type
         if is_dataclass(kind):

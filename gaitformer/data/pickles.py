@@ -7,6 +7,7 @@ pointers. Each call that the file asks for is only recorded, and the array is bu
 import io
 import pickle
 import pickletools
+import reprlib
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
@@ -79,8 +80,8 @@ def _build(record: Any) -> NDArray[np.uint8]:
             return _build(_Call("_frombuffer", (data, dtype, shape, "C"))).transpose(axes)
         case _:
             raise InputError("holds something other than one numpy array")
-    if (code := dtype.arguments[0]) not in ("u1", "b1"):
-        raise InputError(f"holds an array of type {str.__str__(code)[:20]!r}, where uint8 is expected")
+    if (code := dtype.arguments[0]) not in ("u1", "b1") and 0 not in shape:  # np.asarray([]) is float64
+        raise InputError(f"holds an array of type {reprlib.repr(code)}, where uint8 is expected")
     if isinstance(data, _Call):
         data = data.arguments[0] if data.arguments else b""
     array = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)

@@ -35,6 +35,8 @@ def find_entries(root: Path, subjects: str, role: str) -> list[Entry]:
             raise InputError(f"{twin} and {subject} are the same subject number")
         for view in (view for condition in _folders(subject) for view in _folders(condition)):
             files = [path for path in _visible(view) if path.suffix.lower() == ".pkl"]
+            if not files and (nested := next(view.glob("*/*.pkl"), None)):
+                raise InputError(f"expected {_LAYOUT}; found {nested.relative_to(root).as_posix()}")
             if len(files) > 1:
                 raise InputError(f"{view} holds {len(files)} pickles; expected one, of silhouettes")
             entries += [Entry(subject.name, view.parent.name.lower(), view.name, path) for path in files]

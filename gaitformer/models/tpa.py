@@ -63,7 +63,7 @@ class TPA(nn.Module):
         trend, seasonal = split(full, frame_numbers, self.period, lengths)
         trend = pool_time(trend, len(self.x_token), lengths)
 
-        x, h = (token.expand(clips, parts, -1, -1) for token in (self.x_token, self.h_token))
+        x, h = (token.repeat(clips, parts, 1, 1) for token in (self.x_token, self.h_token))
         for block in self.blocks:
             x, h = block(x, h, full, seasonal, trend, lengths)
         return x

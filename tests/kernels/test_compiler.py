@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests.helpers import run_python
+from tests.processes import run_python
 
 pytest.importorskip("triton")
 

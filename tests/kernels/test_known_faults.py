@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from gait_kernels.launch import launch
-from tests.helpers import run_python
 from tests.kernels.cases import (
     OPERATIONS,
     Shape,
@@ -19,6 +18,7 @@ from tests.kernels.cases import (
     make_grads,
     outputs_and_gradients,
 )
+from tests.processes import run_python
 
 
 def assert_last_part_is_right(name, size, device, interpreter):

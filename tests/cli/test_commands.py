@@ -1,0 +1,132 @@
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+from gaitformer.cli.main import main
+from gaitformer.configs.files import dump_config
+from gaitformer.runs import load_run
+from tests.helpers import tiny_config
+from tests.processes import run_python
+
+
+def gaitformer(*arguments):
+    try:
+        return main(list(map(str, arguments)))
+    except SystemExit as stop:
+        return stop.code
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    path.write_text(dump_config(tiny_config()))
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, walkers, config):
+    out = tmp_path_factory.mktemp("runs") / "my [bold] run"
+    assert gaitformer("train", "--config", config, "--data", walkers, "--out", out, "--fused") == 0
+    return out
+
+
+def test_train_applies_overrides_and_says_what_runs(tmp_path, walkers, config, capsys):
+    overrides = ["--steps", 3, "--seed=7", "--model.bands", "[4,1]", "--optimizer.lr", "5e-4"]
+    assert gaitformer("train", "--config", config, "--data", walkers, "--out", tmp_path, *overrides) == 0
+    assert load_run(tmp_path).config == tiny_config(steps=3, seed=7, model__bands=[4, 1], optimizer__lr=5e-4)
+    output = capsys.readouterr().out
+    assert "Path: reference" in output and re.search(r"step 2/3 .* ETA \d:\d\d:\d\d", output)
+
+
+def test_train_and_eval_through_triton(tmp_path, walkers, config, triton_device, capsys):
+    data = shutil.copytree(
+        walkers, tmp_path / "data", ignore=shutil.ignore_patterns("0[05][47]", "1??", "nm-02")
+    )
+    common = ["--data", data, "--fused"]
+    assert gaitformer("train", "--config", config, "--out", tmp_path / "run", "--steps", 1, *common) == 0
+    assert gaitformer("eval", tmp_path / "run", "--subjects", "005", *common) == 0
+    output = capsys.readouterr().out
+    assert output.count("Path: fused, Triton kernels") == 2 and "agrees with the reference" in output
+
+
+def test_eval_gives_one_result_for_any_path_and_batch_size(run, walkers, tmp_path, capsys):
+    reports = []
+    for options in (["--fused"], ["--batch-size", 1], ["--fused", "--batch-size", 33]):
+        assert gaitformer("eval", run, "--data", walkers, "--json", tmp_path / "new/r.json", *options) == 0
+        reports.append(json.loads((tmp_path / "new/r.json").read_text()))
+    assert reports[0]["cells"] == reports[1]["cells"] == reports[2]["cells"]
+    assert (reports[0]["subjects"], reports[0]["sequences"], reports[0]["step"]) == (3, 75, 4)
+    output = capsys.readouterr().out
+    assert "Probe   018   054   090   126   162  Mean" in output
+    assert re.search(rf"^CL .* {reports[0]['rank1']['CL']:.1f}$", output, re.MULTILINE)
+
+
+TRAIN = "train --config {config} --data {data} --out {out}"
+EVAL = "eval {run} --data {data}"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"{TRAIN} --data {{out}}/missing", "missing does not exist"),
+        (f"{TRAIN} --data {{data}}/001", "none of the training subjects"),
+        (f"{TRAIN} --split.test 075-124", "none of the test subjects"),
+        (f"{TRAIN} --model.block 3", "did you mean 'model.blocks'"),
+        (f"{TRAIN} --steps -1", "steps must be at least 1"),
+        (f"{TRAIN} --batch.subjects 5", "the data has 4 training subjects"),
+        (f"{TRAIN} --config casia", "neither a file nor a preset"),
+        (f"{TRAIN} --config oumvlp", "only casia-b"),
+        (f"{TRAIN} --device cuda:99", "no device"),
+        (f"{TRAIN} --out {{run}}", "my [bold] run already holds a run"),
+        (f"{TRAIN} --out {{config}}", "is a file"),
+        (f"{TRAIN} --out {{config}}/run", "Not a directory"),
+        ("eval {out} --data {data}", "is not a folder"),
+        (f"{EVAL} --subjects 004-007", "subject 004 is among both"),
+        (f"{EVAL} --batch-size 0", "at least 1"),
+        (f"{EVAL} --json {{run}}/model.safetensors", "not overwritten"),
+        ("demo --out {run}", "already holds a run"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(
+    command, message, run, walkers, config, tmp_path, capsys
+):
+    before = contents(run)
+    places = {"config": config, "data": walkers, "out": tmp_path / "out", "run": run}
+    assert gaitformer(*(word.format(**places) for word in command.split())) in (1, 2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert contents(run) == before and list(tmp_path.iterdir()) == []
+
+
+def test_a_corrupt_pickle_stops_training_before_it_starts(walkers, config, tmp_path, capsys):
+    data = shutil.copytree(walkers, tmp_path / "data")
+    (data / "003/bg-01/090/090.pkl").write_bytes(b"\x80\x04junk")
+    assert gaitformer("train", "--config", config, "--data", data, "--out", tmp_path / "out") == 1
+    assert "003/bg-01/090/090.pkl: truncated, corrupt" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_demo_learns_and_its_next_command_works(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/demo-1").mkdir(parents=True)
+    assert gaitformer("demo", "--steps", 120) == 0
+    output = capsys.readouterr().out
+    before, after = map(float, re.findall(r"(?:before|after) training +NM +([\d.]+)", output))
+    assert "Synthetic rank-1" in output and after > before + 15
+
+    assert gaitformer(*shlex.split(output.partition("Next: gaitformer ")[2])) == 0
+    assert re.search(rf"^NM .* {after}$", capsys.readouterr().out, re.MULTILINE)
+    assert (tmp_path / "runs/demo-2/model.safetensors").is_file()
+
+
+def test_help_needs_no_torch():
+    result = run_python("-X", "importtime", "-m", "gaitformer", "train", "--help")
+    assert "--model.blocks" in result.stdout and "example:" in result.stdout
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)

@@ -1,0 +1,79 @@
+import json
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from gaitformer.data.sampling import model_input
+from gaitformer.errors import InputError
+from gaitformer.evaluation.protocol import part_distances, score_views
+from gaitformer.evaluation.report import format_table, to_json
+from tests.helpers import read_subjects
+
+
+class Label(NamedTuple):
+    subject: str
+    condition: str
+    view: str
+
+
+def labels(views=("000", "090"), conditions=("nm-01", "nm-05")):
+    return [Label(subject, c, view) for subject in "1234" for c in conditions for view in views]
+
+
+def score(sequences, looks_like=lambda label: label.subject):
+    return score_views(
+        torch.tensor([float(looks_like(label)) for label in sequences]).view(-1, 1, 1), sequences
+    )
+
+
+def test_distance_is_the_mean_over_parts():
+    assert part_distances(torch.zeros(1, 2, 2), torch.tensor([[[3.0, 4], [0, 1]]])).item() == 3
+
+
+def test_invalid_probes_are_reported_both_ways():
+    grids = score([label for label in labels() if label != ("4", "nm-01", "090")])
+    report = to_json(grids)
+    assert report["rank1"] == {"NM": 87.5, "BG": None, "CL": None}
+    assert report["rank1_without_invalid"]["NM"] == 100
+    assert report["searches"]["NM"] == {"total": 8, "invalid": 1}
+    assert "NM     75.0 100.0  87.5" in format_table(grids) and "Without them: NM 100.0" in format_table(
+        grids
+    )
+
+
+def test_each_gallery_view_is_searched_alone_and_the_identical_one_is_left_out():
+    # At view 000 the galleries of subjects 1 and 2 are swapped.
+    swapped = {("1", "nm-01", "000"): "2", ("2", "nm-01", "000"): "1"}
+    grids = score(labels(("000", "090", "180")), lambda label: swapped.get(label, label.subject))
+    assert to_json(grids)["rank1_by_view"]["NM"] == {"000": 100, "090": 75, "180": 75}
+
+
+def test_conditions_go_to_their_own_rows():
+    sequences = labels(conditions=("nm-04", "nm-06", "bg-02", "cl-01", "cl-02"))
+    grids = score(sequences, lambda label: "1" if label.condition == "cl-02" else label.subject)
+    assert to_json(grids)["rank1"] == {"NM": 100, "BG": 100, "CL": 62.5}
+
+
+def test_a_single_view_has_no_score_and_says_why():
+    grids = score(labels(views=["090"]))
+    assert json.loads(json.dumps(to_json(grids), allow_nan=False))["rank1"]["NM"] is None
+    assert "no probe has a gallery at another view" in format_table(grids)
+
+
+def test_no_gallery_and_nan_embeddings_are_refused():
+    with pytest.raises(InputError, match="no gallery sequence"):
+        score(labels(conditions=["nm-05"]))
+    with pytest.raises(InputError, match="not finite"):
+        score(labels(), lambda label: "nan")
+
+
+def test_mean_silhouettes_of_binarised_casia_b_score_as_in_opengait(casia_b):
+    sequences = read_subjects(casia_b, "075-124")
+    if not set(sequences[0].frames.flat) <= {0, 255}:
+        pytest.skip("the expected figures are for binarised frames")
+    means = [
+        model_input(torch.from_numpy(sequence.frames)).mean(dim=0).view(16, 176) for sequence in sequences
+    ]
+    rank1 = to_json(score_views(torch.stack(means), sequences))["rank1"]
+    assert rank1 == pytest.approx({"NM": 24.17, "BG": 17.28, "CL": 8.50}, abs=0.005)

@@ -1,0 +1,114 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gaitformer import TPA
+from gaitformer.models.afpe import fourier_bases
+from gaitformer.models.tam import TAMBlock
+from gaitformer.models.tpa import pool_time
+from tests.helpers import relative_error
+
+both_paths = pytest.mark.parametrize("fused", [False, True], ids=["reference", "fused"])
+
+
+def small_tpa(fused, **settings):
+    torch.manual_seed(1)
+    return TPA(24, fused, **{"heads": 3, "blocks": 2, "period": 7, "components": 2} | settings)
+
+
+def padded_clips(dtype=torch.float32, device="cpu"):
+    features = torch.randn(3, 2, 12, 24, dtype=dtype) + 2
+    numbers = torch.randint(4, (3, 12)).cumsum(1)
+    features[1, :, 1:], features[2, :, 7:], numbers[2, 7:] = torch.nan, torch.inf, -3
+    return features.to(device), numbers.to(device), torch.tensor([12, 1, 7], device=device)
+
+
+def output_and_gradients(tpa, features, *others):
+    features = features.clone().requires_grad_()
+    output = tpa(features, *others)
+    return [output, *torch.autograd.grad(output.sin().sum(), [features, *tpa.parameters()])]
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_fused_algebra_is_exact(tokens):
+    clips = padded_clips(torch.float64)
+    got, expected = (
+        output_and_gradients(small_tpa(f, tokens=tokens).double(), *clips) for f in (True, False)
+    )
+    assert got[0].shape == (3, 2, tokens, 24)
+    assert max(map(relative_error, got, expected)) < 1e-12
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_triton_agrees_with_the_fp64_reference(triton_device, tokens):
+    features, *others = padded_clips(device=triton_device)
+    got = output_and_gradients(small_tpa(True, tokens=tokens).to(triton_device), features, *others)
+    reference = small_tpa(False, tokens=tokens).to(triton_device, torch.float64)
+    assert max(map(relative_error, got, output_and_gradients(reference, features.double(), *others))) < 2e-5
+
+
+def test_fused_tpa_traces_as_one_graph_and_exports(triton_device):
+    tpa, clips = small_tpa(True, blocks=1).to(triton_device), padded_clips(device=triton_device)
+    compiled = torch.compile(tpa, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(output_and_gradients(compiled, *clips), output_and_gradients(tpa, *clips))
+    graph = str(torch.export.export(tpa, clips).graph)
+    assert all(
+        f"gait_kernels.{name}" in graph for name in ("position_add", "decomposition", "cross_attention")
+    )
+
+
+@both_paths
+def test_padding_never_reaches_a_result(fused):
+    tpa, (features, numbers, lengths) = small_tpa(fused, tokens=2), padded_clips()
+    together = tpa(features, numbers, lengths)
+    for clip, length in enumerate(lengths):
+        alone = tpa(features[clip, None, :, :length], numbers[clip, None, :length])
+        torch.testing.assert_close(together[clip], alone[0])
+
+
+@both_paths
+def test_frame_numbers_matter_only_up_to_the_period(fused):
+    tpa, features, numbers = small_tpa(fused), torch.randn(1, 2, 10, 24), torch.arange(10)[None]
+    torch.testing.assert_close(tpa(features, numbers + 7), tpa(features))
+    assert relative_error(tpa(features, numbers + 3), tpa(features)) > 1e-3
+
+
+def test_a_block_is_equation_5():
+    """Against PyTorch's own multi-head attention."""
+    block = TAMBlock(12, heads=3, ffn_width=20, fused=False)
+    x, h, trend = torch.randn(3, 1, 4, 2, 12)
+    full, seasonal = torch.randn(2, 1, 4, 9, 12)
+
+    def stream(weights, tokens, frames):
+        ours, theirs = weights.attention, torch.nn.MultiheadAttention(12, 3, batch_first=True)
+        theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
+        theirs.in_proj_bias.data = torch.cat([ours.query.bias, torch.zeros(12), ours.value.bias])
+        theirs.out_proj = ours.out
+        tokens = tokens + theirs(F.layer_norm(tokens[0], [12]), frames[0], frames[0])[0]
+        return tokens + weights.ffn(F.layer_norm(tokens, [12]))
+
+    h_next = stream(block.full_stream, x, full)
+    x_next = (h_next + block.lateral(trend + stream(block.seasonal_stream, h, seasonal))) / 2
+    torch.testing.assert_close(block(x, h, full, seasonal, trend, None), (x_next, h_next))
+
+
+def test_bases_start_at_one_cycle_per_period():
+    angles = torch.outer(torch.arange(30.0), torch.tensor([1.0, 8, 15, 22])).double() * 2 * math.pi / 30
+    torch.testing.assert_close(fourier_bases(30, 4), torch.cat([angles.cos(), angles.sin()], dim=1).float())
+
+
+@pytest.mark.parametrize(("steps", "stretches"), [(30, 1), (30, 4), (2, 5)])
+def test_the_trend_is_pooled_to_equal_stretches(steps, stretches):
+    frames = torch.randn(2, 3, steps, 4)
+    torch.testing.assert_close(
+        pool_time(frames, stretches, None), F.adaptive_avg_pool2d(frames, (stretches, 4))
+    )
+
+
+@both_paths
+@pytest.mark.parametrize("length", [0, 6])
+def test_impossible_lengths_are_refused(fused, length):
+    with pytest.raises(RuntimeError, match="lengths must be from 1 to T"):
+        small_tpa(fused)(torch.zeros(1, 1, 5, 24), lengths=torch.tensor([length]))
