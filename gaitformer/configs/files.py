@@ -48,6 +48,9 @@ def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> 
     settings |= overrides or {}
 
     known = describe_settings()
+    for section in {name.rpartition(".")[0] for name in known} - {""}:
+        if settings.pop(section, "") != "":  # it is empty once its last line is commented out
+            raise InputError(f"{section} must hold indented settings as `name: value`")
     if unknown := settings.keys() - known.keys():
         raise unknown_setting(min(unknown))
 

@@ -40,7 +40,7 @@ def test_a_dumped_config_reads_back(tmp_path, preset):
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
 def test_a_file_overrides_its_base_and_the_command_line_overrides_both(tmp_path, encoding, newline):
-    text = "base: demo # é\nsteps: 010\nseed: 1\nsplit:\n  test: 063\noptimizer.lr: 5e-4\n"
+    text = "base: demo # é\nsteps: 010\nseed: 1\nsplit:\n  test: 063\noptimizer.lr: 5e-4\nmodel:\n"
     (tmp_path / "mine.yaml").write_text(text, encoding=encoding, newline=newline)
     config = load_config(tmp_path / "mine.yaml", {"seed": "2"})
     assert (config.steps, config.seed, config.split.test, config.optimizer.lr) == (10, 2, "063", 5e-4)
@@ -51,6 +51,7 @@ def test_a_file_overrides_its_base_and_the_command_line_overrides_both(tmp_path,
     ("text", "message"),
     [
         ("model:\n  block: 3", "unknown setting 'model.block'; did you mean 'model.blocks'"),
+        ("model: small", "model must hold indented settings"),
         ("lr: 0.1", "did you mean 'optimizer.lr'"),
         ("steps: many", "steps must be a whole number, got 'many'"),
         ("steps: 0", "steps must be at least 1"),

@@ -81,21 +81,8 @@ def forward(frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tenso
     out = torch.empty_like(frames)
     tile = channel_tile(channels, 128)
     programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
-    run(
-        _add_position,
-        programs,
-        frames,
-        table,
-        frame_numbers,
-        lengths,
-        out,
-        parts,
-        steps,
-        len(table),
-        channels,
-        STEP_TILE,
-        tile,
-    )
+    tensors = (frames, table, frame_numbers, lengths, out)
+    run(_add_position, programs, *tensors, parts, steps, len(table), channels, STEP_TILE, tile)
     return out
 
 
