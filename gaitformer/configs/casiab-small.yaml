@@ -1,17 +1,23 @@
-steps: 2000
+# A narrow model that trains in under 20 minutes on 2 CPU cores. docs/accuracy.md says how it was chosen.
+steps: 4000
+log_every: 100
 model:
-  stages: [[24], [32, 64]]
+  stages: [[24], [32, 96]]
   stem_stride: 2
   bands: [16]
-  heads: 4
+  heads: 8
   blocks: 2
-  ffn_width: 128
-  embedding_dim: 64
+  ffn_width: 192
+  embedding_dim: 128
 batch:
   subjects: 8
   sequences: 4
-  frames: 4
+  frames: 8
+loss:
+  arcface_weight: 0.3
+  arcface_scale: 8
+  arcface_margin: 0.1
 optimizer:
-  lr: 0.004
+  lr: 0.006
   warmup: 0.05
-  weight_decay: 0.05
+  weight_decay: 0.2
