@@ -13,7 +13,7 @@ from gaitformer.errors import TrainingError
 
 
 class Monitor:
-    """Losses stay on the device until `log` reads their means, so a step does not wait for the GPU."""
+    """Losses stay on the device until `log` reads them, since each read waits for the GPU."""
 
     def __init__(self, logs: Path, config: Config) -> None:
         self._writer = SummaryWriter(str(logs))

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:
     """Call a kernel's wrapper with dense tensors, on their own GPU, inside the range `gait_kernels:name`."""
-    import nvtx  # like triton, it exists for Linux only
+    import nvtx  # like triton, it is not installed on macOS
 
     on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
     with nvtx.annotate(name, domain="gait_kernels"), on_device:

@@ -24,7 +24,7 @@ from tests.processes import run_python
 def assert_last_part_is_right(name, size, device, interpreter):
     """Run on [N, P, T, C] tensors whose memory is touched only at the end, and check that end."""
     clips, parts, steps, channels = size
-    small = make_arguments(name, Shape(1, 1, steps, channels, lengths=(steps - 1,)), torch.float16, device)
+    small = make_arguments(name, Shape(1, 1, steps, channels, lengths=(max(steps - 1, 1),)), torch.float16, device)
     small_grads = make_grads(name, small)
 
     def enlarge(tensor):
@@ -56,7 +56,7 @@ def test_offsets_past_int32(interpreter, name):
 
 @every_operation
 def test_more_clips_than_grid_axes_1_and_2_hold(interpreter, name):
-    assert_last_part_is_right(name, (66_000, 1, 2, 4), "cpu" if interpreter else "cuda", interpreter)
+    assert_last_part_is_right(name, (66_000, 1, 1, 4), "cpu" if interpreter else "cuda", interpreter)
     if interpreter:
         assert all(len(grid) == 1 for _, grid in interpreter.launches)
 
