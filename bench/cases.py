@@ -37,6 +37,11 @@ class Setup:
     model_clips: int  # for the whole model
     preset: str
 
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """16 bits come from autocast, over fp32 weights."""
+        return torch.promote_types(self.dtype, torch.float32)
+
 
 @dataclass(frozen=True)
 class Work:
@@ -134,24 +139,26 @@ def _cross_attention(setup: Setup, contender: Contender) -> Work:
 
 
 def _tpa(setup: Setup, contender: Contender) -> Work:
-    tpa = TPA(PAPER.model.channels, fused=contender == "fused").to(setup.device)
+    tpa = TPA(PAPER.model.channels, fused=contender == "fused").to(setup.device, setup.weight_dtype)
     function = _choose(contender, tpa, tpa)
     features, numbers = _features(setup), _frame_numbers(setup, setup.clips)
 
     def forward() -> Tensor:
         with autocast(setup.device, setup.dtype):
-            return function(features[:], numbers).float()  # a view: the MAC counter cannot follow a leaf
+            return function(features[:], numbers)  # a view: the MAC counter cannot follow a leaf
 
     leaves = {"features": [features], "weights": list[Tensor](tpa.parameters())}
-    return _forward_backward(forward, leaves, [_features(setup, 1).detach().float()])
+    return _forward_backward(forward, leaves, [_features(setup, 1).detach().to(setup.weight_dtype)])
 
 
 def _model_and_clips(setup: Setup, contender: Contender) -> tuple[GaitFormer, Tensor, Tensor]:
-    model = GaitFormer(load_config(setup.preset).model, fused=contender == "fused").to(setup.device)
+    model = GaitFormer(load_config(setup.preset).model, fused=contender == "fused").to(
+        setup.device, setup.weight_dtype
+    )
     if contender == "compiled":
         model.compile(dynamic=False)
     frames = torch.rand(setup.model_clips, _STEPS, FRAME_HEIGHT, FRAME_WIDTH, device=setup.device)
-    return model, (frames < 0.3).float(), _frame_numbers(setup, setup.model_clips)
+    return model, (frames < 0.3).to(setup.weight_dtype), _frame_numbers(setup, setup.model_clips)
 
 
 def _training_step(setup: Setup, contender: Contender) -> Work:

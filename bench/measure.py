@@ -26,7 +26,7 @@ class Measurement:
     clips_per_second: float
     peak_mib: float  # beyond what was held before the call
     gmac_per_clip: float
-    relative_error: float  # against the reference in fp32
+    relative_error: float  # against the reference in the next wider precision
 
 
 def measure_case(
@@ -57,9 +57,9 @@ def measure_case(
 def check_agreement(case: Case, setup: Setup, works: dict[Contender, Work]) -> dict[Contender, float]:
     errors = {}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        baseline = exact = works["reference"].results()
-        if setup.dtype != torch.float32:
-            exact = build_work(case, replace(setup, dtype=torch.float32), "reference").results()
+        baseline = works["reference"].results()
+        wider = torch.float64 if setup.dtype == torch.float32 else torch.float32
+        exact = build_work(case, replace(setup, dtype=wider), "reference").results()
         for name, work in works.items():
             got = baseline if name == "reference" else work.results()
             try:

@@ -24,7 +24,9 @@ from tests.processes import run_python
 def assert_last_part_is_right(name, size, device, interpreter):
     """Run on [N, P, T, C] tensors whose memory is touched only at the end, and check that end."""
     clips, parts, steps, channels = size
-    small = make_arguments(name, Shape(1, 1, steps, channels, lengths=(max(steps - 1, 1),)), torch.float16, device)
+    small = make_arguments(
+        name, Shape(1, 1, steps, channels, lengths=(max(steps - 1, 1),)), torch.float16, device
+    )
     small_grads = make_grads(name, small)
 
     def enlarge(tensor):
