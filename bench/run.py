@@ -65,7 +65,7 @@ def run(args: Namespace) -> None:
     setup = Setup(device, DTYPES[precision], clips, model_clips, "casiab-small" if args.quick else "oumvlp")
     compiling = not args.quick if args.compile is None else args.compile
     contenders: list[Contender] = ["reference", "compiled", "fused"] if compiling else ["reference", "fused"]
-    repeats = args.repeats or (5 if args.quick else 11)
+    repeats = args.repeats or (3 if args.quick else 11)
     if args.json:
         prepare_json_target(args.json)
     torch.backends.cudnn.benchmark = True

@@ -1,6 +1,6 @@
 """Render synthetic walkers, train a small fused model, and score it on people it has not seen.
 
-It needs no download, and takes about 3 minutes on 2 cores.
+It needs no download, and takes about 2 minutes on 2 cores.
 
 example:
   gaitformer demo --out runs/walkers
