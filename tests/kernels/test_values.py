@@ -94,7 +94,7 @@ def test_scores_beyond_the_range_of_exp(triton_device, steps):
 
 @pytest.mark.parametrize("steps", [30, 70])
 def test_attention_gradient_error_does_not_grow_with_the_offset_squared(triton_device, steps):
-    """Taking sum_t p dp from the fp16 output would put d_queries off by 10% here."""
+    """Taking sum_t p dp from the fp16 output would put d_queries off by 20% here."""
     arguments = make_arguments("cross_attention", Shape(steps=steps, offset=20), torch.float16, triton_device)
     grads = make_grads("cross_attention", arguments)
     fused, reference = OPERATIONS["cross_attention"]
