@@ -1,6 +1,5 @@
 """Checks that the contenders agree, then measures their time, memory and MACs."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -73,27 +72,29 @@ def _time_interleaved(
     works: dict[Contender, Work], device: torch.device, repeats: int
 ) -> dict[Contender, list[float]]:
     """Contenders take turns, in rotating order, so that a slow spell of the machine falls on all alike."""
-    calls = {}
-    for name, work in works.items():
+    for work in works.values():
         work.run()  # allocates the optimiser's state, and lets cuDNN choose its algorithms
-        calls[name] = math.ceil(_SAMPLE_SECONDS / _seconds(work.run, 1, device))
     samples: dict[Contender, list[float]] = {name: [] for name in works}
     order = list(works)
     for _ in range(repeats):
         for name in order:
-            samples[name].append(1000 * _seconds(works[name].run, calls[name], device))
+            samples[name].append(1000 * _seconds_per_call(works[name].run, device))
         order.append(order.pop(0))
     return samples
 
 
-def _seconds(run: Callable[[], object], calls: int, device: torch.device) -> float:
+def _seconds_per_call(run: Callable[[], object], device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    synchronize(device)
-    return (time.perf_counter() - start) / calls
+    calls = 1
+    while True:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        synchronize(device)
+        if (elapsed := time.perf_counter() - start) >= _SAMPLE_SECONDS:
+            return elapsed / calls
+        calls *= 2
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
