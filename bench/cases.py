@@ -18,7 +18,6 @@ from gaitformer.configs.schema import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.devices import autocast
 from gaitformer.models.gaitformer import GaitFormer
 from gaitformer.models.tpa import TPA
-from gaitformer.training.agreement import ERROR_FLOORS
 from gaitformer.training.step import Stepper
 
 Contender = Literal["reference", "compiled", "fused"]
@@ -54,10 +53,7 @@ class Case:
     title: str
     build: Callable[[Setup, Contender], Work]
     whole_model: bool = False
-
-    def error_floor(self, dtype: torch.dtype) -> float:
-        # Rounding can switch a maximum, a LeakyReLU or a triplet, which moves the backbone's gradient.
-        return max(ERROR_FLOORS[dtype], 1e-3) if self.build is _training_step else ERROR_FLOORS[dtype]
+    min_error_floor: float = 0.0  # for work that rounding moves more than its precision's floor allows
 
 
 def _random(setup: Setup, *shape: int) -> Tensor:
@@ -194,7 +190,8 @@ CASES = {
     "decomposition": Case("Decomposition, forward + backward", _decomposition),
     "cross_attention": Case("Cross-attention, forward + backward", _cross_attention),
     "tpa": Case("TPA, forward + backward", _tpa),
-    "training_step": Case("Training step", _training_step, whole_model=True),
+    # Rounding can switch a maximum, a LeakyReLU or a triplet, which moves the backbone's gradient.
+    "training_step": Case("Training step", _training_step, whole_model=True, min_error_floor=1e-3),
     "embedding": Case("Embedding", _embedding, whole_model=True),
 }
 

@@ -11,7 +11,7 @@ import torch
 from bench.cases import Case, Contender, Setup, Work, build_work
 from gaitformer.errors import TrainingError
 from gaitformer.models.complexity import count_macs
-from gaitformer.training.agreement import compare
+from gaitformer.training.agreement import ERROR_FLOORS, compare
 
 _SAMPLE_SECONDS = 0.05  # shorter work is repeated to fill a sample
 
@@ -55,6 +55,7 @@ def measure_case(
 
 def check_agreement(case: Case, setup: Setup, works: dict[Contender, Work]) -> dict[Contender, float]:
     errors = {}
+    floor = max(ERROR_FLOORS[setup.dtype], case.min_error_floor)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         baseline = works["reference"].results()
         wider = torch.float64 if setup.dtype == torch.float32 else torch.float32
@@ -62,7 +63,7 @@ def check_agreement(case: Case, setup: Setup, works: dict[Contender, Work]) -> d
         for name, work in works.items():
             got = baseline if name == "reference" else work.results()
             try:
-                errors[name] = compare(got, baseline, exact, case.error_floor(setup.dtype))
+                errors[name] = compare(got, baseline, exact, floor)
             except TrainingError as error:
                 raise TrainingError(f"{case.title}: {name} is wrong, so it is not timed: {error}") from None
     return errors

@@ -1,7 +1,5 @@
 """Checks, on the device and in the precision that training will use, that the fused path is right."""
 
-from copy import deepcopy
-
 import torch
 from torch import Tensor
 
@@ -40,12 +38,11 @@ def check_paths_agree(model: GaitFormer, frames: Tensor, frame_numbers: Tensor, 
     The paths differ only in TPA, and the backbone's rounding would hide an error there.
     `model` is left as it was.
     """
-    fused = deepcopy(model)
     reference = GaitFormer(model.config).to(frames.device)
     reference.load_state_dict(model.state_dict())
     with torch.no_grad():
         features = reference.encode(frames).to(dtype).float()
-    got = _probe(fused.tpa, features, frame_numbers, dtype)
+    got = _probe(model.tpa, features, frame_numbers, dtype)
     baseline = _probe(reference.tpa, features, frame_numbers, dtype)
     exact = _probe(reference.tpa.double(), features.double(), frame_numbers, torch.float64)
     try:
