@@ -18,8 +18,8 @@ settings.load_profile("seeded")
 if TRITON and not GPU:
     # Triton reads this when it, or a kernel, is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
-    for operation in ("position_add", "decomposition", "cross_attention"):
-        import_module(f"gait_kernels.{operation}.kernel")
+    for path in (Path(__file__).parent.parent / "kernels/gait_kernels").glob("*/kernel.py"):
+        import_module(f"gait_kernels.{path.parent.name}.kernel")
 os.environ.pop("TRITON_INTERPRET", None)
 
 

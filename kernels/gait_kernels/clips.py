@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+STEP_TILE = 32  # the steps that a kernel takes at once; it holds the paper's 30 frames
+
 
 def check_clips(frames: Tensor, frame_numbers: Tensor | None, lengths: Tensor | None) -> None:
     """Check shapes, dtypes and devices. The kernels rely on this to stay inside their tensors."""

@@ -1,8 +1,8 @@
 """The one guard between a registered operator and its kernel: device, strides, dtype and NVTX range."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,29 @@ from torch import Tensor
 from gait_kernels.backend import interpreting
 
 Result = TypeVar("Result")
+
+
+class Launch(NamedTuple):
+    """One kernel launch. No kernel writes to its inputs, so `start` may be called any number of times."""
+
+    kernel: str
+    family: str  # its key in SETTINGS
+    arguments: tuple[Any, ...]
+    macs: int
+    start: Callable[[], None]
+
+
+observers: list[Callable[[Launch], None]] = []
+
+
+@contextmanager
+def observe(observer: Callable[[Launch], None]) -> Iterator[None]:
+    """Hand each launch to `observer` to count, time or start. The backward's threads see this too."""
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.pop()
 
 
 def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:
@@ -22,6 +45,8 @@ def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: An
 
 
 def _prepare(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return tuple(map(_prepare, argument))
     if not isinstance(argument, Tensor):
         return argument
     if argument.dtype == torch.bfloat16 and interpreting():
@@ -33,3 +58,8 @@ def dot_precision(dtype: torch.dtype) -> str:
     """The `input_precision` of `tl.dot`: fp32 is rounded to TF32 only where PyTorch's matmuls are."""
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed and torch.version.hip is None else "ieee"
+
+
+def exact_dot_precision(dtype: torch.dtype) -> str:
+    """For a `tl.dot` of fp32 intermediates that must not be rounded to TF32, on inputs of `dtype`."""
+    return "tf32x3" if dtype.itemsize == 2 and torch.version.hip is None else "ieee"

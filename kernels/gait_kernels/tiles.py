@@ -7,7 +7,8 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as Block
 
-STEP_TILE = 32  # holds the paper's 30 frames
+from gait_kernels.launch import Launch, observers
+from gait_kernels.settings import SETTINGS
 
 
 def channel_tile(channels: int, limit: int) -> int:
@@ -15,12 +16,19 @@ def channel_tile(channels: int, limit: int) -> int:
     return min(limit, max(16, triton.next_power_of_2(channels)))
 
 
-def run(kernel: triton.JITFunction, programs: int, *arguments: Any) -> None:
+def run(kernel: triton.JITFunction, family: str, programs: int, *arguments: Any, macs: int = 0) -> None:
     """Launch on a one-dimensional grid, because axes 1 and 2 stop at 65,535.
 
     Most loops here run once, so pipelining would only cost shared memory.
     """
-    kernel[(programs,)](*arguments, num_warps=4, num_stages=1, enable_fp_fusion=True)
+
+    def start() -> None:
+        kernel[(programs,)](*arguments, num_warps=SETTINGS[family].warps, num_stages=1, enable_fp_fusion=True)
+
+    if observers:
+        observers[-1](Launch(kernel.fn.__name__, family, arguments, macs, start))
+    else:
+        start()
 
 
 @triton.jit
@@ -40,16 +48,37 @@ def clip_length(lengths: Block, clip: Block, steps: Block) -> Block:
 
 
 @triton.jit
-def load_tile(matrix: Block, rows: Block, row_count: Block, columns: Block, C: constexpr) -> Block:
-    """Read rows x columns of a dense [row_count, C] matrix, with 0 outside it."""
-    inside = (rows < row_count)[:, None] & (columns < C)[None, :]
+def load_rows(matrix: Block, rows: Block, wanted: Block, columns: Block, C: constexpr) -> Block:
+    """Read rows x columns of a dense matrix with C columns, with 0 outside it and in unwanted rows."""
+    inside = wanted[:, None] & (columns < C)[None, :]
     return tl.load(matrix + rows.to(tl.int64)[:, None] * C + columns[None, :], mask=inside, other=0.0)
+
+
+@triton.jit
+def store_rows(matrix: Block, rows: Block, wanted: Block, columns: Block, C: constexpr, tile: Block) -> None:
+    inside = wanted[:, None] & (columns < C)[None, :]
+    pointers = matrix + rows.to(tl.int64)[:, None] * C + columns[None, :]
+    tl.store(pointers, tile.to(matrix.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def load_tile(matrix: Block, rows: Block, row_count: Block, columns: Block, C: constexpr) -> Block:
+    return load_rows(matrix, rows, rows < row_count, columns, C)
 
 
 @triton.jit
 def store_tile(
     matrix: Block, rows: Block, row_count: Block, columns: Block, C: constexpr, tile: Block
 ) -> None:
-    inside = (rows < row_count)[:, None] & (columns < C)[None, :]
-    pointers = matrix + rows.to(tl.int64)[:, None] * C + columns[None, :]
-    tl.store(pointers, tile.to(matrix.dtype.element_ty), mask=inside)
+    store_rows(matrix, rows, rows < row_count, columns, C, tile)
+
+
+@triton.jit
+def load_vector(matrix: Block, row: Block, columns: Block, C: constexpr) -> Block:
+    """One row, as [1, columns] in fp32."""
+    return tl.load(matrix + row * C + columns[None, :], mask=columns[None, :] < C, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_vector(matrix: Block, row: Block, columns: Block, C: constexpr, vector: Block) -> None:
+    tl.store(matrix + row * C + columns, vector.to(matrix.dtype.element_ty), mask=columns < C)

@@ -1,6 +1,7 @@
-"""The three operations behind one interface, their inputs, and the tolerance."""
+"""The operations behind one interface, their inputs, and the tolerance."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -8,17 +9,72 @@ import torch
 import gait_kernels
 from gait_kernels.cross_attention.reference import cross_attend
 from gait_kernels.decomposition.reference import decompose
+from gait_kernels.horizontal_pool.reference import pool_bands
+from gait_kernels.maps import to_maps
+from gait_kernels.norm_activation.reference import norm_activate
 from gait_kernels.position_add.reference import add_position
+from gait_kernels.two_streams.reference import open_streams
 
-OPERATIONS = {
+
+def two_blocks(open_them, frames, table, numbers, first, second, lengths):
+    """The streams are separate outputs, or the full one's offset would hide the seasonal one's error."""
+    streams = open_them(
+        frames, table, numbers, lengths, heads=first.shape[1], tokens=first.shape[4], blocks=2
+    )
+    return streams.trend, *streams.attend(first), *streams.attend(second)
+
+
+class Norm:
+    """A norm of these very tensors, so that gradients reach them."""
+
+    def __init__(self, weight, bias, training):
+        ramp = torch.linspace(0, 1, len(weight), device=weight.device).to(weight.dtype)
+        self.weight, self.bias, self.training, self.momentum, self.eps = weight, bias, training, 0.1, 1e-5
+        self.running_mean, self.running_var, self.num_batches_tracked = (
+            ramp - 0.5,
+            ramp + 0.5,
+            ramp.new_zeros(()),
+        )
+
+
+def with_norm(operation, maps, weight, bias, conv, pool, training):
+    return operation(maps, Norm(weight, bias, training), pool, conv)
+
+
+def pooling(operation, maps, weight, bias, steps, bands, training):
+    return operation(maps, steps, bands, None if weight is None else Norm(weight, bias, training))
+
+
+SEPARATE = {
     "position_add": (gait_kernels.add_position, add_position),
     "decomposition": (gait_kernels.decompose, decompose),
     "cross_attention": (gait_kernels.cross_attend, cross_attend),
 }
+ON_CLIPS = SEPARATE | {
+    "two_streams": (
+        partial(two_blocks, gait_kernels.open_streams),
+        partial(two_blocks, lambda *arguments, heads, tokens, blocks: open_streams(*arguments, tokens)),
+    )
+}
+ON_MAPS = {
+    "norm_activation": (partial(with_norm, gait_kernels.norm_activate), partial(with_norm, norm_activate)),
+    "horizontal_pool": (partial(pooling, gait_kernels.pool_bands), partial(pooling, pool_bands)),
+}
+OPERATIONS = ON_CLIPS | ON_MAPS
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
+every_separate_operation = pytest.mark.parametrize("name", SEPARATE)
+every_clip_operation = pytest.mark.parametrize("name", ON_CLIPS)
+every_map_operation = pytest.mark.parametrize("name", ON_MAPS)
 
 # A few roundings of the result in fp32, and one in 16 bits.
 FLOORS = {torch.float32: 1e-6, torch.float16: 2**-11, torch.bfloat16: 2**-8}
+GPU = torch.cuda.is_available()
+
+
+def shapes_and_dtypes(shapes):
+    """Every pair, but for bf16 in the interpreter: that runs in fp32, so one shape covers the casts."""
+    pairs = [(s, d) for s in shapes for d in FLOORS if GPU or d != torch.bfloat16 or s == list(shapes)[2]]
+    return pytest.mark.parametrize(("shape", "dtype"), pairs, ids=str)
 
 
 @dataclass(frozen=True)
@@ -32,9 +88,26 @@ class Shape:
     lengths: tuple | None = None
     max_gap: int = 5
     offset: float = 0.0
+    tokens: int = 1
+    # Feature maps have `clips` times `map_steps` frames.
+    map_steps: int = 2
+    height: int = 4
+    width: int = 6
+    pool: bool = True
+    conv: bool = True
+    bands: tuple = (2, 1)
+    norm: str | None = "training"
+    levels: int | None = None  # so few distinct values that most maxima are tied
 
 
 def make_arguments(name, shape, dtype=torch.float32, device="cpu"):
+    arguments = (
+        map_arguments(name, shape, dtype) if name in ON_MAPS else cast(clip_arguments(name, shape), dtype)
+    )
+    return [argument.to(device) if torch.is_tensor(argument) else argument for argument in arguments]
+
+
+def clip_arguments(name, shape):
     """Frame numbers repeat and skip. Padding holds NaN, and frame numbers that are out of order."""
     frames = torch.randn(shape.clips, shape.parts, shape.steps, shape.channels) + shape.offset
     numbers = torch.randint(shape.max_gap + 1, (shape.clips, shape.steps)).cumsum(1)
@@ -44,14 +117,27 @@ def make_arguments(name, shape, dtype=torch.float32, device="cpu"):
         numbers[clip, length:] = torch.randint(-(10**9), 10**9, (shape.steps - length,))
     table = torch.randn(shape.period, shape.channels)
     queries = 2 * torch.randn(shape.clips, shape.parts, shape.rows, shape.channels) / shape.channels**0.5
-    arguments = {
+    if name == "two_streams":
+        size = (2, 2, shape.rows, shape.clips, shape.parts, shape.tokens, shape.channels)
+        return frames, table, numbers, *(2 * torch.randn(size) / shape.channels**0.5), lengths
+    return {
         "position_add": (frames, table, numbers, lengths),
         "decomposition": (frames, numbers, shape.period, lengths),
         "cross_attention": (frames, queries, lengths),
     }[name]
-    return [
-        argument.to(device) if torch.is_tensor(argument) else argument for argument in cast(arguments, dtype)
-    ]
+
+
+def map_arguments(name, shape, dtype):
+    """As under autocast, the norm stays in fp32. Its weights have both signs."""
+    size = (shape.clips * shape.map_steps, shape.height, shape.width, shape.channels)
+    pixels = torch.randn(size) if shape.levels is None else torch.randint(shape.levels, size).float()
+    maps = to_maps(pixels + shape.offset).to(dtype)
+    weight, bias = torch.randn(2, shape.channels, dtype=torch.promote_types(dtype, torch.float32))
+    if name == "horizontal_pool":
+        norm = (weight, bias) if shape.norm else (None, None)
+        return maps, *norm, shape.map_steps, shape.bands, shape.norm == "training"
+    conv = (torch.randn(5, shape.channels, 3, 3) / shape.channels**0.5).to(dtype) if shape.conv else None
+    return maps, weight, bias, conv, shape.pool, shape.norm == "training"
 
 
 def is_float(argument):
@@ -73,6 +159,9 @@ def as_tuple(outputs):
 def make_grads(name, arguments):
     """Random gradients for the outputs. Where an output is padded, its gradient there is NaN."""
     frames, lengths = arguments[0], arguments[-1]
+    if name not in SEPARATE:
+        outputs = as_tuple(OPERATIONS[name][1](*arguments))
+        return [torch.randn_like(output) for output in outputs]
     if name == "cross_attention":
         return [torch.randn_like(arguments[1])]
     grads = [torch.randn_like(frames) for _ in range(2 if name == "decomposition" else 1)]

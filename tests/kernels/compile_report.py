@@ -16,10 +16,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gait_kernels.batch_norm import kernel as batch_norm
 from gait_kernels.cross_attention import kernel as cross_attention
 from gait_kernels.decomposition import kernel as decomposition
 from gait_kernels.decomposition.windows import trend_windows
+from gait_kernels.horizontal_pool import kernel as horizontal_pool
+from gait_kernels.norm_activation import kernel as norm_activation
 from gait_kernels.position_add import kernel as position_add
+from gait_kernels.two_streams import kernel as two_streams
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -27,31 +31,80 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-# dtype, (N, P, T, C), queries, whether there are lengths
-CASES = {
-    "paper bf16": (torch.bfloat16, (2, 31, 30, 256), 8, False),
-    "paper fp16": (torch.float16, (2, 31, 30, 256), 8, False),
-    "paper fp32": (torch.float32, (2, 31, 30, 256), 8, False),
-    "paper bf16, all frames": (torch.bfloat16, (2, 31, 100, 256), 8, True),
-    "paper fp32, all frames": (torch.float32, (2, 31, 100, 256), 8, True),
-    "awkward": (torch.float16, (3, 2, 70, 300), 24, True),
-    "ones": (torch.float16, (1, 1, 1, 1), 1, True),
-}
+# (H, W, C) and whether a pool follows. The two layers of 128 channels are alike.
+PAPER_LAYERS = [
+    ((64, 44, 32), True),
+    ((16, 11, 256), False),
+    ((64, 44, 32), False),
+    ((32, 22, 64), False),
+    ((32, 22, 64), True),
+    ((16, 11, 128), False),
+]
+PAPER_BANDS = (16, 8, 4, 2, 1)
 
 
-def launch_everything(dtype, size, rows, padded):
+def on_clips(dtype, size, heads, padded, tokens=1, blocks=6):
     clips, parts, steps, channels = size
     frames = torch.empty(size, dtype=dtype)
-    queries = frames.new_empty(clips, parts, rows, channels)
+    queries, table = frames.new_empty(clips, parts, heads, channels), frames.new_empty(30, channels)
     numbers = torch.arange(steps).repeat(clips, 1)
     lengths = torch.full((clips,), steps) if padded else None
     windows = trend_windows(numbers, 30, lengths)
-    position_add.forward(frames, frames.new_empty(30, channels), numbers, lengths)
+    position_add.forward(frames, table, numbers, lengths)
     position_add.backward(frames, numbers, lengths, 30)
     decomposition.forward(frames, windows)
     decomposition.backward(frames, frames, windows)
     cross_attention.forward(frames, queries, lengths)
     cross_attention.backward(queries, frames, queries, lengths)
+    if steps <= 32:
+        queries = frames.new_empty(2, heads, clips, parts, tokens, channels)
+        _, means, trend = two_streams.prepare(frames, table, numbers, windows, lengths, tokens)
+        _, p = two_streams.attend(frames, means, windows, lengths, queries)
+        _, factors = two_streams.attend_backward(queries, frames, windows, p)
+        two_streams.frames_gradient(trend, windows, lengths, (factors,) * blocks, *[(queries,) * blocks] * 2)
+
+
+def on_maps(dtype, layers, last, bands, steps=2):
+    for size, pool in layers:
+        pixels, vector = torch.empty(steps, *size, dtype=dtype), torch.empty(size[2])
+        coefficients = batch_norm.coefficients(pixels, vector, vector, 1e-5, False)
+        out = norm_activation.forward(pixels, coefficients, pool)
+        partials = norm_activation.backward_sums(out, pixels, coefficients, pool, out)
+        norm_activation.backward(out, pixels, coefficients, partials[0], pool)
+    pixels = torch.empty(steps, *last, dtype=dtype)
+    for coefficients in [torch.empty(6, last[2])] + [None] * (bands != PAPER_BANDS):
+        out = horizontal_pool.forward(pixels, coefficients, steps, bands)
+        horizontal_pool.backward(out, pixels, coefficients, False, bands)
+
+
+def paper(dtype, layers=1):
+    on_clips(dtype, (2, 31, 30, 256), 8, False)
+    on_maps(dtype, PAPER_LAYERS[:layers], (16, 11, 256), PAPER_BANDS)
+
+
+def awkward():
+    on_clips(torch.float16, (3, 2, 29, 300), 24, True, tokens=3, blocks=2)
+    on_maps(torch.float16, [((15, 5, 300), True)], (15, 5, 7), (5, 1))
+
+
+def ones():
+    on_clips(torch.float16, (1, 1, 1, 1), 1, True, blocks=1)
+    on_maps(torch.float16, [((1, 1, 1), False)], (1, 1, 1), (1,), steps=1)
+
+
+CASES = {
+    "paper bf16": lambda: paper(torch.bfloat16),
+    "paper fp32": lambda: paper(torch.float32),
+    "paper bf16, all frames": lambda: on_clips(torch.bfloat16, (2, 31, 100, 256), 8, True),
+    "paper fp32, all frames": lambda: on_clips(torch.float32, (2, 31, 100, 256), 8, True),
+    "awkward": awkward,
+}
+SM_90_CASES = {
+    "paper bf16, every layer": lambda: paper(torch.bfloat16, 6),
+    "paper fp32, every layer": lambda: paper(torch.float32, 6),
+    "paper fp16": lambda: paper(torch.float16),
+    "ones": ones,
+}
 
 
 def describe(kernel):
@@ -85,20 +138,28 @@ def main(target):
     compiled, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
 
-    def report(*case):
-        compiled.clear()
-        launch_everything(*case)
-        return [describe(kernel) for kernel in compiled]
+    described = {}
 
-    cases = {name: report(*case) for name, case in CASES.items()}
+    def report(case):
+        compiled.clear()
+        case()
+        for kernel in compiled:
+            if kernel.hash not in described:
+                described[kernel.hash] = describe(kernel)
+        return [described[kernel.hash] for kernel in compiled]
+
+    cases = {
+        name: report(case) for name, case in (CASES | SM_90_CASES if target == "sm_90" else CASES).items()
+    }
     variants = None
     if target == "sm_90":
         compiled.clear()
         for steps in range(1, 301):
-            launch_everything(torch.bfloat16, (1 + steps % 3, 1 + steps % 17, steps, 256), 8, True)
+            on_clips(torch.bfloat16, (1 + steps % 3, 1 + steps % 17, steps, 256), 8, True)
+            on_maps(torch.bfloat16, PAPER_LAYERS[:1], (16, 11, 256), PAPER_BANDS, steps)
         variants = sorted({kernel.hash: kernel.name for kernel in compiled}.values())
         torch.set_float32_matmul_precision("high")
-        cases["paper tf32"] = report(*CASES["paper fp32"])
+        cases["paper tf32"] = report(lambda: on_clips(torch.float32, (2, 31, 30, 256), 8, False))
     print(json.dumps({"cases": cases, "variants": variants}))
 
 

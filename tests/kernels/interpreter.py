@@ -1,7 +1,11 @@
 """Adds to Triton's interpreter the checks that a GPU would make with a crash, or not at all."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 
@@ -13,14 +17,25 @@ class CheckedInterpreter:
         call = GridExecutor.__call__
         load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
+        # Two things take half of the interpreter's time and check nothing: patching `tl` again at each call
+        # of a helper, and computing overflow assertions that it then ignores.
+        patched, patch, builder = {}, interpreter._patch_lang, interpreter.interpreter_builder
+        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+        def patch_once(function):
+            if function.__module__ not in patched:
+                patched[function.__module__] = patch(function)
+            return patched[function.__module__]
+
         def checked_call(executor, *args, **kwargs):
-            tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+            tensors = [arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, torch.Tensor)]
             assert all(tensor.is_contiguous() and tensor.dtype != torch.bfloat16 for tensor in tensors)
             self._spans = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
             self.launches.append((executor.fn.__name__, executor.grid))
             (programs,) = executor.grid
             self._skipped = max(0, programs - (self.last_programs or programs))
             executor.grid = (programs - self._skipped,)
+            patched.clear()
             return call(executor, *args, **kwargs)
 
         def set_grid_idx(builder, x, y, z):
@@ -35,6 +50,7 @@ class CheckedInterpreter:
             self._check(pointers, mask)
             return store(builder, pointers, value, mask, *args, **kwargs)
 
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(GridExecutor, "__call__", checked_call)
         monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", set_grid_idx)
         monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)

@@ -1,6 +1,7 @@
 """Every launch compiles for each GPU target, and compiles well. None of this needs a GPU."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -9,17 +10,15 @@ from tests.processes import run_python
 
 pytest.importorskip("triton")
 
-KERNELS = [
-    "_add_position",
-    "_attend",
-    "_attend_backward_frames",
-    "_attend_backward_one_tile",
-    "_attend_backward_queries",
-    "_decompose",
-    "_decompose_backward",
-    "_sum_parts",
-    "_sum_phases",
-]
+KERNELS = sorted(
+    """
+    _add_position _sum_parts _sum_phases _decompose _decompose_backward
+    _attend _attend_backward_one_tile _attend_backward_queries _attend_backward_frames
+    _prepare_streams _attend_streams _attend_streams_backward _streams_gradient
+    _sum_moments _finish_moments _activate _activate_backward_sums _activate_backward
+    _pool_bands _pool_bands_backward
+    """.split()  # noqa: SIM905
+)
 # Consumer NVIDIA cards allow a block 99 KB, and gfx942 64 KB.
 SHARED_LIMITS = {"sm_80": 99 * 1024, "sm_90": 99 * 1024, "sm_100": 99 * 1024, "gfx942": 64 * 1024}
 
@@ -57,9 +56,14 @@ def test_128_bit_loads_at_the_paper_s_shapes():
     ("dtype", "expected"), [("bf16", True), ("fp16", True), ("tf32", True), ("fp32", False)]
 )
 def test_attention_uses_tensor_cores_unless_full_fp32_is_asked_for(dtype, expected):
-    attention = [kernel for kernel in launches("sm_90", f"paper {dtype}") if "attend" in kernel["name"]]
+    attention = [
+        kernel
+        for kernel in launches("sm_90", f"paper {dtype}")
+        if re.search("attend|gradient", kernel["name"])
+    ]
     assert {kernel["tensor_cores"] for kernel in attention} == {expected}
 
 
 def test_each_kernel_compiles_once_for_all_lengths_and_batch_sizes():
-    assert report("sm_90")["variants"] == KERNELS
+    both_passes = "_pool_bands_backward"
+    assert report("sm_90")["variants"] == sorted([*KERNELS, both_passes])

@@ -1,6 +1,8 @@
-"""Faults that other kernel libraries have shipped. Recompiles and atomics are in test_compiler.py."""
+"""Faults that other kernel libraries have shipped.
 
-import math
+Recompiles and atomics are in test_compiler.py, and overflowing offsets in test_large_tensors.py.
+"""
+
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -13,55 +15,11 @@ from tests.kernels.cases import (
     Shape,
     assert_matches_reference,
     every_operation,
-    is_float,
     make_arguments,
     make_grads,
     outputs_and_gradients,
 )
 from tests.processes import run_python
-
-
-def assert_last_part_is_right(name, size, device, interpreter):
-    """Run on [N, P, T, C] tensors whose memory is touched only at the end, and check that end."""
-    clips, parts, steps, channels = size
-    small = make_arguments(
-        name, Shape(1, 1, steps, channels, lengths=(max(steps - 1, 1),)), torch.float16, device
-    )
-    small_grads = make_grads(name, small)
-
-    def enlarge(tensor):
-        if not torch.is_tensor(tensor) or (is_float(tensor) and tensor.ndim == 2):
-            return tensor
-        if not is_float(tensor):
-            return tensor.expand(clips, *tensor.shape[1:]).contiguous()
-        large = tensor.new_empty(clips, parts, *tensor.shape[2:])
-        large[-1, -1] = tensor[0, 0]
-        return large
-
-    if interpreter:
-        interpreter.last_programs = 4
-    fused, _ = OPERATIONS[name]
-    got = outputs_and_gradients(fused, list(map(enlarge, small)), list(map(enlarge, small_grads)))
-    for result, expected in zip(got, outputs_and_gradients(fused, small, small_grads), strict=True):
-        if result.ndim == 4:
-            assert torch.equal(result[-1, -1], expected[0, 0])
-
-
-@every_operation
-def test_offsets_past_int32(interpreter, name):
-    size = (1100, 256, 30, 256)
-    assert math.prod(size) > 2**31
-    if not interpreter and torch.cuda.mem_get_info()[0] < 32 * 2**30:
-        pytest.skip("needs 32 GiB of free GPU memory")
-    assert_last_part_is_right(name, size, "cpu" if interpreter else "cuda", interpreter)
-
-
-@every_operation
-def test_more_clips_than_grid_axes_1_and_2_hold(interpreter, name):
-    assert_last_part_is_right(name, (66_000, 1, 1, 4), "cpu" if interpreter else "cuda", interpreter)
-    if interpreter:
-        assert all(len(grid) == 1 for _, grid in interpreter.launches)
-
 
 LAYOUTS = {
     "sliced": lambda x: torch.cat([x, x], dim=-1)[..., 1 : 1 + x.shape[-1]],
@@ -82,11 +40,15 @@ def test_strided_gradients(triton_device, name, layout):
 @pytest.mark.parametrize("layout", ["transposed", "misaligned"])
 def test_strided_inputs(triton_device, name, layout):
     arguments = make_arguments(name, Shape(), device=triton_device)
-    assert_matches_reference(name, [LAYOUTS[layout](a) if torch.is_tensor(a) else a for a in arguments])
+    assert_matches_reference(
+        name, [LAYOUTS[layout](a) if torch.is_tensor(a) and a.ndim > 1 else a for a in arguments]
+    )
 
 
 @every_operation
-@pytest.mark.parametrize("shape", [Shape(), Shape(steps=40, lengths=(40, 7))], ids=["whole", "padded"])
+@pytest.mark.parametrize(
+    "shape", [Shape(), Shape(steps=40, lengths=(40, 7), conv=False)], ids=["whole", "padded"]
+)
 def test_backward_repeats_exactly_and_overwrites_nothing(triton_device, name, shape):
     arguments = make_arguments(name, shape, device=triton_device)
     grads = make_grads(name, arguments)

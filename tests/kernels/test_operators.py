@@ -4,10 +4,12 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import gait_kernels.flops  # noqa: F401
-from gait_kernels import add_position, cross_attend, decompose, describe_backend
+from gait_kernels import add_position, cross_attend, decompose, describe_backend, norm_activate, pool_bands
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import dot_precision
 from tests.kernels.cases import (
@@ -16,6 +18,7 @@ from tests.kernels.cases import (
     as_tuple,
     assert_matches_reference,
     every_operation,
+    every_separate_operation,
     leaves,
     make_arguments,
     make_grads,
@@ -26,7 +29,7 @@ SMALL = Shape(parts=1, steps=5, channels=8, period=3)
 PADDED = Shape(parts=1, steps=5, channels=8, period=3, lengths=(5, 2))
 
 
-@every_operation
+@every_separate_operation
 @pytest.mark.parametrize("shape", [SMALL, PADDED], ids=["whole", "padded"])
 def test_opcheck(triton_device, name, shape):
     frames, *others = make_arguments(name, shape, device=triton_device)
@@ -38,13 +41,38 @@ def test_opcheck(triton_device, name, shape):
     assert set(results.values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("name", ["two_streams", "norm_activation", "horizontal_pool"])
+def test_schemas_and_fakes_of_every_call(triton_device, name):
+    """`opcheck` on what the operation really calls. Its gradients under tracing are in the next test."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "gait_kernels":
+                calls.append((func, tree_map_only(torch.Tensor, torch.detach, args)))
+            return func(*args, **kwargs or {})
+
+    arguments = make_arguments(name, SMALL, device=triton_device)
+    grads = make_grads(name, arguments)
+    with Recorder():
+        outputs_and_gradients(OPERATIONS[name][0], arguments, grads)
+    assert len(calls) >= 3
+    for operator, inputs in dict(calls).items():
+        results = torch.library.opcheck(
+            operator,
+            inputs,
+            test_utils=["test_faketensor"] + ["test_schema"] * ("streams_prepare." not in str(operator)),
+        )
+        assert set(results.values()) == {"SUCCESS"}
+
+
 @every_operation
 def test_compiles_without_a_graph_break(triton_device, name):
     compiled = torch.compile(OPERATIONS[name][0], fullgraph=True)
     assert_matches_reference(name, make_arguments(name, PADDED, device=triton_device), function=compiled)
 
 
-@every_operation
+@every_separate_operation
 def test_both_paths_count_the_same_flops(triton_device, name):
     arguments = make_arguments(name, SMALL, device=triton_device)
     totals = []
@@ -67,7 +95,13 @@ def test_forward_and_backward_launch_inside_nvtx_ranges(triton_device, monkeypat
     monkeypatch.setattr("nvtx.annotate", annotate)
     arguments = make_arguments(name, SMALL, device=triton_device)
     outputs_and_gradients(OPERATIONS[name][0], arguments, make_grads(name, arguments))
-    assert ranges == [f"gait_kernels:{name}", f"gait_kernels:{name}_backward"]
+    expected = {
+        "two_streams": "streams_prepare streams_attend streams_attend_backward streams_prepare_backward "
+        "position_add_backward",
+        "norm_activation": "batch_statistics norm_activation norm_activation_backward",
+        "horizontal_pool": "batch_statistics horizontal_pool horizontal_pool_backward",
+    }.get(name, f"{name} {name}_backward")
+    assert list(dict.fromkeys(ranges)) == [f"gait_kernels:{message}" for message in expected.split()]
     assert describe_backend(triton_device).startswith("Triton kernels")
 
 
@@ -77,7 +111,9 @@ def test_a_cpu_without_the_interpreter_runs_pytorch_and_keeps_its_dtype_under_au
     arguments = make_arguments(name, PADDED)
     with torch.autocast("cpu", torch.bfloat16):
         outputs = as_tuple(fused(*arguments))
-    torch.testing.assert_close(outputs, as_tuple(reference(*arguments)), rtol=0, atol=0)
+    torch.testing.assert_close(outputs, as_tuple(fused(*arguments)), rtol=0, atol=0)
+    exactly = {} if name == "two_streams" else {"rtol": 0, "atol": 0}  # its algebra is not the reference's
+    torch.testing.assert_close(outputs, as_tuple(reference(*arguments)), **exactly)
     assert describe_backend(torch.device("cpu")).startswith("PyTorch operations")
 
 
@@ -102,6 +138,7 @@ def test_tf32_follows_pytorch_s_setting():
         torch.set_float32_matmul_precision("highest")
 
 
+NORM = torch.nn.BatchNorm2d(3)
 FRAMES, NUMBERS = torch.zeros(2, 3, 4, 5), torch.zeros(2, 4, dtype=torch.int64)
 
 
@@ -118,6 +155,13 @@ FRAMES, NUMBERS = torch.zeros(2, 3, 4, 5), torch.zeros(2, 4, dtype=torch.int64)
         (lambda: cross_attend(FRAMES, FRAMES[:1]), "queries"),
         (lambda: cross_attend(FRAMES, FRAMES.half()), "queries"),
         (lambda: cross_attend(FRAMES, FRAMES, torch.tensor([4])), "lengths"),
+        (lambda: norm_activate(FRAMES[0], NORM), r"\[F, C, H, W\]"),
+        (lambda: norm_activate(FRAMES[:, :2], NORM), r"needs a weight of shape \[2\]"),
+        (lambda: norm_activate(FRAMES, torch.nn.BatchNorm2d(3, track_running_stats=False)), "running_mean"),
+        (lambda: norm_activate(FRAMES[:, :, :1], NORM, pool=True), "at least 2 rows"),
+        (lambda: norm_activate(FRAMES, NORM, conv=torch.zeros(4, 3, 2, 2)), "k odd"),
+        (lambda: pool_bands(FRAMES, 3, [1]), "steps"),
+        (lambda: pool_bands(FRAMES, 1, [3]), "must each divide the 4 rows"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

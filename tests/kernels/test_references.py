@@ -64,3 +64,12 @@ def test_attention_is_sdpa_with_the_frames_as_keys_and_values():
         x = frames[clip, :, :length]
         expected = torch.nn.functional.scaled_dot_product_attention(queries[clip], x, x, scale=1.0)
         torch.testing.assert_close(out[clip], expected)
+
+
+def test_a_long_clip_s_running_sums_give_the_matrix_s_trend(monkeypatch):
+    frames, numbers = torch.randn(2, 2, 600, 3) + 100, torch.randint(3, (2, 600)).cumsum(1)
+    lengths = torch.tensor([600, 70])
+    got = decompose(frames, numbers, 30, lengths)
+    monkeypatch.setattr("gait_kernels.decomposition.reference._MAX_MATRIX_STEPS", 600)
+    expected = [part.float() for part in decompose(frames.double(), numbers, 30, lengths)]
+    torch.testing.assert_close(got, expected)

@@ -1,4 +1,4 @@
-"""The Triton kernels against the fp64 reference: outputs and every gradient."""
+"""The Triton kernels on clips against the fp64 reference: outputs and every gradient."""
 
 import pytest
 import torch
@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 
 from gait_kernels import cross_attend
 from tests.kernels.cases import (
-    FLOORS,
     OPERATIONS,
     Shape,
     assert_matches_reference,
     cast,
-    every_operation,
+    every_clip_operation,
+    every_separate_operation,
     make_arguments,
     make_grads,
     outputs_and_gradients,
+    shapes_and_dtypes,
 )
 
 SHAPES = {
@@ -33,23 +34,21 @@ SHAPES = {
     "large offset": Shape(channels=64, offset=30.0),
     "large offset, long": Shape(clips=1, steps=80, rows=24, offset=30.0),
 }
-every_dtype = pytest.mark.parametrize("dtype", FLOORS, ids=str)
 
 
-@every_operation
-@every_dtype
-@pytest.mark.parametrize("shape", SHAPES)
+@every_separate_operation
+@shapes_and_dtypes(SHAPES)
 def test_matches_reference(triton_device, name, dtype, shape):
     assert_matches_reference(name, make_arguments(name, SHAPES[shape], dtype, triton_device))
 
 
-@every_operation
+@every_separate_operation
 def test_thousands_of_steps(triton_device, name):
     shape = Shape(parts=1, steps=2100, channels=10, lengths=(2100, 45), max_gap=2)
     assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
 
 
-@every_operation
+@every_separate_operation
 @settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     lengths=st.lists(st.integers(1, 70), min_size=1, max_size=2),
@@ -63,14 +62,14 @@ def test_any_shape(triton_device, name, lengths, channels, rows, period):
     assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
 
 
-@every_operation
+@every_clip_operation
 def test_int32_numbers_and_lengths(triton_device, name):
     arguments = make_arguments(name, SHAPES["padded"], device=triton_device)
     narrow = [a.int() if torch.is_tensor(a) and a.dtype == torch.int64 else a for a in arguments]
     assert_matches_reference(name, narrow)
 
 
-@every_operation
+@every_clip_operation
 def test_no_clips(triton_device, name):
     assert_matches_reference(name, make_arguments(name, Shape(clips=0), device=triton_device))
 
@@ -103,7 +102,7 @@ def test_attention_gradient_error_does_not_grow_with_the_offset_squared(triton_d
     assert (got - exact).norm() < 0.01 * exact.norm()
 
 
-@every_operation
+@every_clip_operation
 def test_the_tolerance_rejects_a_slightly_wrong_result(triton_device, name):
     fused, _ = OPERATIONS[name]
     with pytest.raises(AssertionError, match="result 0"):

@@ -23,11 +23,12 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.language import tensor as Block
 
+from gait_kernels.clips import STEP_TILE
 from gait_kernels.launch import dot_precision
-from gait_kernels.tiles import STEP_TILE, channel_tile, clip_length, load_tile, locate, run, store_tile
+from gait_kernels.settings import SETTINGS
+from gait_kernels.tiles import channel_tile, clip_length, load_tile, locate, run, store_tile
 
 _QUERY_TILE = 16
-_CHANNEL_TILE = {2: 256, 4: 64}  # by bytes per element
 
 
 @triton.jit
@@ -204,19 +205,21 @@ class _Plan:
     def __init__(self, frames: Tensor, queries: Tensor) -> None:
         clips, parts, steps, channels = frames.shape
         rows = queries.shape[2]
-        tile = channel_tile(channels, _CHANNEL_TILE[frames.itemsize])
+        tile = channel_tile(channels, SETTINGS["cross_attention"].tile * 4 // frames.itemsize**2)
         self.chunks = clips * parts * triton.cdiv(channels, tile)
+        self.product_macs = frames.numel() * rows
         self.query_tiles, self.step_tiles = triton.cdiv(rows, _QUERY_TILE), triton.cdiv(steps, STEP_TILE)
         self.sizes = (parts, steps, rows, channels, _QUERY_TILE, STEP_TILE, tile, dot_precision(frames.dtype))
 
-    def run(self, kernel: triton.JITFunction, tiles: int, *tensors: Any) -> None:
-        run(kernel, self.chunks * tiles, *tensors, *self.sizes)
+    def run(self, kernel: triton.JITFunction, tiles: int, *tensors: Any, products: int) -> None:
+        macs = products * self.product_macs
+        run(kernel, "cross_attention", self.chunks * tiles, *tensors, *self.sizes, macs=macs)
 
 
 def forward(frames: Tensor, queries: Tensor, lengths: Tensor | None) -> Tensor:
     out = torch.empty_like(queries)
     plan = _Plan(frames, queries)
-    plan.run(_attend, plan.query_tiles, frames, queries, lengths, out)
+    plan.run(_attend, plan.query_tiles, frames, queries, lengths, out, products=2)
     return out
 
 
@@ -225,9 +228,9 @@ def backward(grad: Tensor, frames: Tensor, queries: Tensor, lengths: Tensor | No
     plan = _Plan(frames, queries)
     inputs = (grad, frames, queries, lengths)
     if plan.query_tiles == plan.step_tiles == 1:
-        plan.run(_attend_backward_one_tile, 1, *inputs, d_frames, d_queries)
+        plan.run(_attend_backward_one_tile, 1, *inputs, d_frames, d_queries, products=5)
     else:
         statistics = frames.new_empty((plan.chunks, queries.shape[2], 3), dtype=torch.float32)
-        plan.run(_attend_backward_queries, plan.query_tiles, *inputs, statistics, d_queries)
-        plan.run(_attend_backward_frames, plan.step_tiles, *inputs, statistics, d_frames)
+        plan.run(_attend_backward_queries, plan.query_tiles, *inputs, statistics, d_queries, products=5)
+        plan.run(_attend_backward_frames, plan.step_tiles, *inputs, statistics, d_frames, products=4)
     return d_frames, d_queries

@@ -15,10 +15,10 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.language import tensor as Block
 
+from gait_kernels.clips import STEP_TILE
 from gait_kernels.decomposition.windows import covering_windows
-from gait_kernels.tiles import STEP_TILE, channel_tile, load_tile, locate, run, store_tile
-
-_CHANNEL_TILE = {2: 128, 4: 64}  # by bytes per element
+from gait_kernels.settings import SETTINGS
+from gait_kernels.tiles import channel_tile, load_tile, locate, run, store_tile
 
 
 @triton.jit
@@ -93,9 +93,10 @@ def _decompose_backward(
 
 def _run_on_tiles(kernel: triton.JITFunction, frames: Tensor, *tensors: Tensor) -> None:
     clips, parts, steps, channels = frames.shape
-    tile = channel_tile(channels, _CHANNEL_TILE[frames.itemsize])
+    tile = channel_tile(channels, SETTINGS["decomposition"].tile * 2 // frames.itemsize)
     programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
-    run(kernel, programs, frames, *tensors, parts, steps, channels, STEP_TILE, tile)
+    sizes = (parts, steps, channels, STEP_TILE, tile)
+    run(kernel, "decomposition", programs, frames, *tensors, *sizes, macs=frames.numel() * steps)
 
 
 def forward(frames: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,13 +15,26 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.language import tensor as Block
 
-from gait_kernels.tiles import STEP_TILE, channel_tile, clip_length, load_tile, locate, run, store_tile
+from gait_kernels.clips import STEP_TILE
+from gait_kernels.settings import SETTINGS
+from gait_kernels.tiles import channel_tile, clip_length, load_rows, load_tile, locate, run, store_tile
 
 
 @triton.jit
 def _phases(frame_numbers: Block, index: Block, mask: Block, period: Block) -> Block:
     remainders = tl.load(frame_numbers + index, mask=mask, other=0) % period
     return tl.where(remainders < 0, remainders + period, remainders)  # Triton's % keeps the sign
+
+
+@triton.jit
+def load_positioned(
+    frames: Block, table: Block, frame_numbers: Block, t: Block, length: Block, period: Block, c: Block,
+    C: constexpr,
+) -> Block:  # fmt: skip
+    """Steps t of one clip's part with their positions added, in fp32 and 0 on padding."""
+    phases = _phases(frame_numbers, t, t < length, period)
+    position = load_rows(table, phases, t < length, c, C)
+    return load_tile(frames, t, length, c, C).to(tl.float32) + position.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["parts", "steps", "period"])
@@ -34,11 +47,8 @@ def _add_position(
     clip, base = matrix // parts, matrix * steps * C
     t, c = tile * TILE_T + tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
     length = clip_length(lengths, clip, steps)
-
-    phases = _phases(frame_numbers, clip * steps + t, t < length, period)
-    position = load_tile(table, tl.where(t < length, phases, period), period, c, C)
-    x = load_tile(frames + base, t, length, c, C)
-    store_tile(out + base, t, steps, c, C, x.to(tl.float32) + position.to(tl.float32))
+    x = load_positioned(frames + base, table, frame_numbers + clip * steps, t, length, period, c, C)
+    store_tile(out + base, t, steps, c, C, x)
 
 
 @triton.jit(do_not_specialize=["parts", "steps"])
@@ -79,10 +89,12 @@ def _sum_phases(
 def forward(frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tensor | None) -> Tensor:
     clips, parts, steps, channels = frames.shape
     out = torch.empty_like(frames)
-    tile = channel_tile(channels, 128)
+    tile = channel_tile(channels, SETTINGS["position_add"].tile)
     programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
     tensors = (frames, table, frame_numbers, lengths, out)
-    run(_add_position, programs, *tensors, parts, steps, len(table), channels, STEP_TILE, tile)
+    run(
+        _add_position, "position_add", programs, *tensors, parts, steps, len(table), channels, STEP_TILE, tile
+    )
     return out
 
 
@@ -92,12 +104,14 @@ def backward(
     clips, parts, steps, channels = grad.shape
     d_frames = grad.new_empty((0,) if lengths is None else grad.shape)
     sums = grad.new_empty((clips, steps, channels), dtype=torch.float32)
-    tile = channel_tile(channels, 64)
+    tile = channel_tile(channels, SETTINGS["position_sums"].tile)
     programs = clips * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
-    run(_sum_parts, programs, grad, lengths, d_frames, sums, parts, steps, channels, STEP_TILE, tile)
+    tensors = (grad, lengths, d_frames, sums)
+    run(_sum_parts, "position_sums", programs, *tensors, parts, steps, channels, STEP_TILE, tile)
 
     d_table = sums.new_empty((period, channels))
     tile = channel_tile(channels, 32)
     programs = period * triton.cdiv(channels, tile)
-    run(_sum_phases, programs, sums, frame_numbers, d_table, clips * steps, period, channels, 128, tile)
+    sizes = (clips * steps, period, channels, 128, tile)
+    run(_sum_phases, "position_sums", programs, sums, frame_numbers, d_table, *sizes)
     return d_frames, d_table

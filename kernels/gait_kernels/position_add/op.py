@@ -19,10 +19,14 @@ def add_position(
     frames [N, P, T, C], table [period, C], frame_numbers [N, T], lengths [N] -> [N, P, T, C], 0 on padding.
     """
     check_clips(frames, frame_numbers, lengths)
+    check_table(table, frames)
+    return dispatch(forward, reference.add_position, frames, table, frame_numbers, lengths)
+
+
+def check_table(table: Tensor, frames: Tensor) -> None:
     check_device("table", table, frames)
     if table.ndim != 2 or table.shape[0] == 0 or table.shape[1] != frames.shape[3]:
         raise ValueError(f"table must be [period, {frames.shape[3]}], got {list(table.shape)}")
-    return dispatch(forward, reference.add_position, frames, table, frame_numbers, lengths)
 
 
 @torch.library.custom_op("gait_kernels::position_add", mutates_args=())

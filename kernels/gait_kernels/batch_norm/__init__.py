@@ -1,0 +1,1 @@
+"""Batch norm's statistics: accurate over any batch, and additive across devices."""

@@ -1,0 +1,1 @@
+"""The position add, the trend/seasonal split and both streams' cross-attention, merged."""

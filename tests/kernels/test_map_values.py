@@ -1,0 +1,139 @@
+"""The Triton kernels on feature maps against the fp64 reference: outputs and every gradient."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from gait_kernels import norm_activate, pool_bands, without_triton
+from gait_kernels.folded import encode_folded, fold_layer
+from gait_kernels.horizontal_pool import reference
+from tests.helpers import relative_error
+from tests.kernels.cases import (
+    FLOORS,
+    OPERATIONS,
+    Shape,
+    assert_matches_reference,
+    every_map_operation,
+    make_arguments,
+    shapes_and_dtypes,
+)
+
+PAPER_BANDS = (16, 8, 4, 2, 1)
+SHAPES = {
+    "paper": Shape(clips=1, channels=256, height=16, width=11, bands=PAPER_BANDS, pool=False, conv=False),
+    "ties": Shape(height=8, bands=(8, 4, 2, 1), levels=2, conv=False),
+    "all equal": Shape(levels=1, norm="frozen", conv=False),
+    "odd sizes": Shape(height=15, width=5, channels=7, bands=(5, 15, 3, 1), levels=3),
+    "uneven bands": Shape(height=12, width=2, bands=(3, 6, 4), levels=3, pool=False),
+    "smallest": Shape(clips=1, map_steps=3, channels=1, height=2, width=2, bands=(1,), norm="frozen"),
+    "many channels": Shape(clips=1, channels=300, width=3),
+    "many programs": Shape(clips=1, map_steps=3, channels=64, height=32, width=13, conv=False),
+    "frozen": Shape(norm="frozen"),
+    "large offset": Shape(offset=30.0),
+}
+
+
+@every_map_operation
+@shapes_and_dtypes(SHAPES)
+def test_matches_reference(triton_device, name, dtype, shape):
+    assert_matches_reference(name, make_arguments(name, SHAPES[shape], dtype, triton_device))
+
+
+@pytest.mark.parametrize("dtype", FLOORS, ids=str)
+@pytest.mark.parametrize("shape", ["ties", "odd sizes"])
+def test_pooling_without_a_norm(triton_device, dtype, shape):
+    arguments = make_arguments("horizontal_pool", replace(SHAPES[shape], norm=None), dtype, triton_device)
+    assert_matches_reference("horizontal_pool", arguments)
+
+
+@every_map_operation
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    bands=st.integers(2, 5),
+    rows=st.integers(1, 4),
+    width=st.integers(2, 7),
+    channels=st.integers(2, 70),
+    pool=st.booleans(),
+)
+def test_any_shape(triton_device, name, bands, rows, width, channels, pool):
+    torch.manual_seed(0)
+    shape = Shape(channels=channels, height=bands * rows, width=width, pool=pool, bands=(bands, 1), levels=4)
+    assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
+
+
+@every_map_operation
+def test_no_frames(triton_device, name):
+    arguments = make_arguments(name, Shape(clips=0, norm="frozen", conv=False), device=triton_device)
+    assert OPERATIONS[name][0](*arguments).shape == {"norm_activation": (0, 24, 2, 3)}.get(
+        name, (0, 3, 2, 24)
+    )
+
+
+@every_map_operation
+def test_a_zero_weight_ties_every_pixel(triton_device, name):
+    maps, weight, *others = make_arguments(name, Shape(), device=triton_device)
+    weight[::2] = 0
+    assert_matches_reference(name, [maps, weight, *others])
+
+
+@every_map_operation
+@pytest.mark.parametrize("place", range(4))
+def test_a_nan_is_not_lost_in_a_maximum(triton_device, name, place):
+    arguments = make_arguments(name, Shape(clips=1, norm="frozen", conv=False), device=triton_device)
+    arguments[0][1, 5, place // 2, place % 2] = torch.nan
+    got, expected = (function(*arguments).isnan() for function in OPERATIONS[name])
+    assert torch.equal(got, expected) and got.any()
+
+
+def identity_norm(device):
+    return nn.BatchNorm2d(1, eps=1e-30).to(device).eval()
+
+
+def test_a_window_s_gradient_goes_to_its_first_maximum(triton_device):
+    maps = torch.tensor([[1.0, 2, 3, 3, 1, 1], [2, 2, 3, 3, 4, 4]], device=triton_device).requires_grad_()
+    norm_activate(maps[None, None], identity_norm(triton_device), pool=True).sum().backward()
+    assert maps.grad.tolist() == [[0, 1, 1, 0, 0, 0], [0, 0, 0, 0, 1, 0]]
+
+
+def test_a_band_s_gradient_is_split_over_its_pixels_not_over_its_rows(triton_device):
+    maps = torch.tensor([[5.0, 5, 5, 0], [0, 0, 5, 0]], device=triton_device).requires_grad_()
+    pool_bands(maps[None, None], 1, [1]).sum().backward()
+    assert (maps.grad - 1 / 8).tolist() == [[0.25, 0.25, 0.25, 0], [0, 0, 0.25, 0]]
+
+
+def test_horizontal_pooling_is_mean_plus_max_of_each_band():
+    pooled = reference.pool_bands(torch.arange(8.0).view(1, 1, 4, 2), 1, [4, 2, 1])
+    assert pooled.flatten().tolist() == [1.5, 5.5, 9.5, 13.5, 4.5, 12.5, 10.5]
+
+
+@every_map_operation
+def test_the_tolerance_rejects_a_slightly_wrong_result(triton_device, name):
+    fused, _ = OPERATIONS[name]
+    with pytest.raises(AssertionError, match="result 0"):
+        assert_matches_reference(
+            name,
+            make_arguments(name, Shape(), device=triton_device),
+            function=lambda *arguments: 1.0001 * fused(*arguments),
+        )
+
+
+@pytest.mark.parametrize("path", [nullcontext, without_triton])
+def test_folded_layers_give_what_their_modules_do(triton_device, path):
+    convs = [nn.Conv2d(1, 6, 5, 2, 2, bias=False), nn.Conv2d(6, 9, 3, 1, 1, bias=False)]
+    norms = [nn.BatchNorm2d(6).eval(), nn.BatchNorm2d(9).eval()]
+    for norm in norms:
+        norm.weight.data.normal_(), norm.bias.data.normal_(), norm.running_mean.normal_()
+        norm.running_var.uniform_(0.1, 3)
+    plain = nn.Sequential(
+        convs[0], norms[0], nn.LeakyReLU(), nn.MaxPool2d(2), convs[1], norms[1], nn.LeakyReLU()
+    )
+    frames = torch.randn(4, 1, 18, 14, device=triton_device)
+    expected = reference.pool_bands(plain.to(triton_device)(frames), 2, [4, 1])
+    layers = [fold_layer(*layer, torch.float32) for layer in zip(convs, norms, (True, False), strict=True)]
+    with path():
+        assert relative_error(encode_folded(frames, layers, 2, [4, 1]), expected) < 1e-6
