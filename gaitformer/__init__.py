@@ -4,13 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gaitformer.models.embedder import Embedder
     from gaitformer.models.gaitformer import build_model
     from gaitformer.models.tpa import TPA
 
-__all__ = ["TPA", "build_model"]
+__all__ = ["TPA", "Embedder", "build_model"]
 
 # Imported on first use, so that the command line starts without torch.
-_MODULES = {"TPA": "gaitformer.models.tpa", "build_model": "gaitformer.models.gaitformer"}
+_MODULES = {
+    "TPA": "gaitformer.models.tpa",
+    "Embedder": "gaitformer.models.embedder",
+    "build_model": "gaitformer.models.gaitformer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -29,9 +29,9 @@ def pick_precision(name: str, device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> torch.autocast:
     halved = dtype.itemsize == 2
-    return torch.autocast(device.type, dtype if halved else None, enabled=halved)
+    return torch.autocast(device.type, dtype if halved else None, enabled=halved, cache_enabled=cache)
 
 
 def describe_path(fused: bool, device: torch.device, precision: str) -> str:

@@ -7,7 +7,7 @@ example:
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import add_data_and_path
+from gaitformer.cli.options import add_data_and_path, whole
 from gaitformer.configs.files import load_config, preset_names
 from gaitformer.configs.settings import describe_settings
 from gaitformer.errors import InputError
@@ -25,6 +25,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out", type=Path, required=True, metavar="RUN", help="a folder that holds no run yet"
     )
     add_data_and_path(parser)
+    parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
+    parser.add_argument(
+        "--workers",
+        type=whole,
+        metavar="N",
+        help="threads that draw batches (default: 2 on a GPU, 0 on a CPU)",
+    )
     settings = parser.add_argument_group("settings, each overriding the config")
     for name, setting in describe_settings().items():
         settings.add_argument(f"--{name}", default=SUPPRESS, metavar="X", help=setting.help)
@@ -47,4 +54,5 @@ def run(args: Namespace) -> None:
     device = pick_device(args.device)
     entries = find_entries(args.data, config.split.train, "training")
     check_scorable(find_entries(args.data, config.split.test, "test"))
-    train(config, load_sequences(entries, config.split.train, "training"), args.out, args.fused, device)
+    sequences = load_sequences(entries, config.split.train, "training")
+    train(config, sequences, args.out, args.fused, device, args.compile, args.workers)

@@ -81,6 +81,12 @@ class ModelConfig:
         return self.stages[-1][-1]
 
     @property
+    def largest_map(self) -> int:
+        """The most elements that a convolution writes for one frame."""
+        height, width = (math.ceil(size / self.stem_stride) for size in (FRAME_HEIGHT, FRAME_WIDTH))
+        return max(max(widths) * (height >> n) * (width >> n) for n, widths in enumerate(self.stages))
+
+    @property
     def parts(self) -> int:
         return sum(self.bands)
 

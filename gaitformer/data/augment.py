@@ -1,4 +1,4 @@
-"""Augmentations. Each is drawn once per sequence, and applied on the frames' own device."""
+"""Augmentations. Each is drawn once per sequence on the host, and applied on the frames' own device."""
 
 import cv2
 import numpy as np
@@ -16,16 +16,22 @@ _MAX_ROTATION = 10  # degrees
 _ERASED_AREA = (0.05, 0.2)
 
 
-def augment(frames: Tensor, config: AugmentConfig, rng: np.random.Generator) -> Tensor:
-    """uint8 [N, T, 64, 64] -> the model's input [N, T, 64, 44]. Warps come before the cut to 44 columns."""
+def draw_augmentation(
+    count: int, config: AugmentConfig, rng: np.random.Generator
+) -> tuple[Tensor | None, Tensor | None]:
+    """For `count` sequences: warps [N, 3, 3] and erasures [N, 64, 44], each None if it is switched off."""
+    warps = erasures = None
     if config.perspective or config.flip or config.rotate:
-        warps = np.stack([_draw_warp(config, rng) for _ in frames])
-        frames = _warp(frames.float(), torch.from_numpy(warps).float().to(frames.device))
-    frames = model_input(frames)
+        warps = torch.from_numpy(np.stack([_draw_warp(config, rng) for _ in range(count)])).float()
     if config.erase:
-        masks = np.stack([_draw_erasure(config.erase, rng) for _ in frames])
-        frames = frames.masked_fill(torch.from_numpy(masks).to(frames.device)[:, None], 0)
-    return frames
+        erasures = torch.from_numpy(np.stack([_draw_erasure(config.erase, rng) for _ in range(count)]))
+    return warps, erasures
+
+
+def apply_augmentation(frames: Tensor, warps: Tensor | None, erasures: Tensor | None) -> Tensor:
+    """uint8 [N, T, 64, 64] -> the model's input [N, T, 64, 44]. Warps come before the cut to 44 columns."""
+    frames = model_input(frames if warps is None else _warp(frames.float(), warps))
+    return frames if erasures is None else frames.masked_fill_(erasures[:, None], 0)
 
 
 def _draw_warp(config: AugmentConfig, rng: np.random.Generator) -> NDArray[np.float64]:

@@ -8,10 +8,10 @@ from gaitformer.models.attention import CrossAttention
 class Stream(nn.Module):
     """FFN(MHCA(tokens, frames)), each pre-norm and residual. The frames are never normalised."""
 
-    def __init__(self, channels: int, heads: int, ffn_width: int, fused: bool) -> None:
+    def __init__(self, channels: int, heads: int, ffn_width: int) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(channels)
-        self.attention = CrossAttention(channels, heads, fused)
+        self.attention = CrossAttention(channels, heads)
         self.ffn_norm = nn.LayerNorm(channels)
         self.ffn = nn.Sequential(nn.Linear(channels, ffn_width), nn.GELU(), nn.Linear(ffn_width, channels))
 
@@ -21,10 +21,10 @@ class Stream(nn.Module):
 
 
 class TAMBlock(nn.Module):
-    def __init__(self, channels: int, heads: int, ffn_width: int, fused: bool) -> None:
+    def __init__(self, channels: int, heads: int, ffn_width: int) -> None:
         super().__init__()
-        self.full_stream = Stream(channels, heads, ffn_width, fused)
-        self.seasonal_stream = Stream(channels, heads, ffn_width, fused)
+        self.full_stream = Stream(channels, heads, ffn_width)
+        self.seasonal_stream = Stream(channels, heads, ffn_width)
         self.lateral = nn.Linear(channels, channels)
 
     def forward(

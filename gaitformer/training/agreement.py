@@ -1,8 +1,21 @@
-"""Checks, on the device and in the precision that training will use, that the fused path is right."""
+"""Checks, on the device and in the precision that training will use, that the fused path is right.
+
+Each stage is checked on its own, since the rounding of the others would hide an error.
+"""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import gait_kernels
+from gait_kernels.horizontal_pool.reference import pool_bands
+from gait_kernels.maps import to_maps
+from gait_kernels.norm_activation.reference import norm_activate
+from gaitformer.configs.schema import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.devices import autocast
 from gaitformer.errors import TrainingError
 from gaitformer.models.gaitformer import GaitFormer
@@ -12,10 +25,10 @@ from gaitformer.models.tpa import TPA
 _ERROR_RATIO = 4
 ERROR_FLOORS = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
+Results = dict[str, Tensor]
 
-def compare(
-    got: dict[str, Tensor], baseline: dict[str, Tensor], exact: dict[str, Tensor], floor: float
-) -> float:
+
+def compare(got: Results, baseline: Results, exact: Results, floor: float) -> float:
     """Return the largest relative error of `got` against `exact`, or raise if any is too large.
 
     `baseline` is the reference's result in the same precision as `got`, and sets how large that is.
@@ -32,35 +45,98 @@ def compare(
     return largest
 
 
-def check_paths_agree(model: GaitFormer, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype) -> float:
-    """Compare TPA's output and gradients with the reference's, on the features of a few clips.
+def tied_maps(frames: int, channels: int, height: int, width: int, device: torch.device) -> Tensor:
+    """Channels-last maps of the values -2, -1.75, ..., 2, which are exact in every precision.
 
-    The paths differ only in TPA, and the backbone's rounding would hide an error there.
-    `model` is left as it was.
+    They tie as silhouettes do. Rounding can neither make nor break a tie, nor, after `off_the_grid`, move a
+    value across LeakyReLU's kink. Either would change a gradient by far more than rounding does.
     """
+    generator = torch.Generator(device).manual_seed(0)
+    steps = torch.randint(
+        -8, 9, (frames, height, width, channels), generator=generator, device=device, dtype=torch.int8
+    )
+    return to_maps(steps / 4)
+
+
+@torch.no_grad()
+def off_the_grid(norm: Any, maps: Tensor) -> Any:
+    """A training copy of `norm`, whose output is 0 at an input of 1/8, between two of those values."""
+    norm, sample = deepcopy(norm).train(), maps[:64].double()
+    norm.synchronized = False
+    variance, mean = torch.var_mean(sample, dim=(0, 2, 3), correction=0)
+    norm.bias.copy_(norm.weight * (mean - 1 / 8) / (variance + norm.eps).sqrt())
+    return norm
+
+
+def check_paths_agree(model: GaitFormer, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype) -> float:
+    """Compare each backbone layer, and TPA on the features of a few clips. `model` is left as it was."""
     reference = GaitFormer(model.config).to(frames.device)
     reference.load_state_dict(model.state_dict())
-    with torch.no_grad():
-        features = reference.encode(frames).to(dtype).float()
-    got = _probe(model.tpa, features, frame_numbers, dtype)
-    baseline = _probe(reference.tpa, features, frame_numbers, dtype)
-    exact = _probe(reference.tpa.double(), features.double(), frame_numbers, torch.float64)
     try:
-        return compare(got, baseline, exact, ERROR_FLOORS[dtype])
+        errors = [
+            *_check_backbone(reference, dtype),
+            _check_tpa(model, reference, frames, frame_numbers, dtype),
+        ]
     except TrainingError as error:
         raise TrainingError(
             f"the fused path disagrees with the reference: {error}. Train without --fused"
         ) from None
+    return max(errors)
 
 
-def _probe(tpa: TPA, features: Tensor, frame_numbers: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    features = features.clone().requires_grad_()
-    with autocast(features.device, dtype):
-        output = tpa(features, frame_numbers)
+def _check_backbone(model: GaitFormer, dtype: torch.dtype) -> Iterable[float]:
+    layers, device = model.backbone.layers(), model.head.projection.device
+    height, width = (-(-size // model.config.stem_stride) for size in (FRAME_HEIGHT, FRAME_WIDTH))
+    for index, layer in enumerate(layers, start=1):
+        maps = tied_maps(2, layer.conv.out_channels, height, width, device)
+        operations: tuple[Callable[..., Tensor], ...]
+        if index < len(layers):
+            operations = (gait_kernels.norm_activate, norm_activate)
+            options = {"pool": layer.pool, "conv": layers[index].conv.weight.detach().to(dtype)}
+        else:
+            operations, options = (
+                (gait_kernels.pool_bands, pool_bands),
+                {"steps": 2, "bands": model.config.bands},
+            )
+        probe = partial(_probe_layer, f"layer {index}", off_the_grid(layer.norm, maps), options)
+        got, baseline = probe(operations[0], maps.to(dtype)), probe(operations[1], maps.to(dtype))
+        yield compare(got, baseline, probe(operations[1], maps.double()), ERROR_FLOORS[dtype])
+        height, width = height >> layer.pool, width >> layer.pool
+
+
+def _probe_layer(
+    name: str, norm: Any, options: dict[str, Any], operation: Callable[..., Tensor], maps: Tensor
+) -> Results:
+    norm = deepcopy(norm).to(torch.promote_types(maps.dtype, torch.float32))
+    maps, weights = maps.clone().requires_grad_(), [norm.weight, norm.bias]
+    if "conv" in options:
+        options = options | {"conv": options["conv"].to(norm.weight.dtype).clone().requires_grad_()}
+        weights.append(options["conv"])
+    results = _output_and_gradients(name, operation(maps, norm=norm, **options), maps, weights)
+    return results | {f"{name}'s running statistics": torch.cat([norm.running_mean, norm.running_var])}
+
+
+def _check_tpa(
+    model: GaitFormer, reference: GaitFormer, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype
+) -> float:
+    def probe(tpa: TPA, features: Tensor, dtype: torch.dtype) -> Results:
+        features = features.clone().requires_grad_()
+        with autocast(features.device, dtype):
+            output = tpa(features, frame_numbers)
+        return _output_and_gradients("TPA", output, features, list(tpa.parameters()))
+
+    with torch.no_grad():
+        features = reference.backbone(frames).to(dtype).float()
+    got, baseline = probe(model.tpa, features, dtype), probe(reference.tpa, features, dtype)
+    exact = probe(reference.tpa.double(), features.double(), torch.float64)
+    return compare(got, baseline, exact, ERROR_FLOORS[dtype])
+
+
+def _output_and_gradients(name: str, output: Tensor, inputs: Tensor, weights: list[Any]) -> Results:
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
-    d_features, *d_weights = torch.autograd.grad(output, [features, *tpa.parameters()], direction)
+    d_inputs, *d_weights = torch.autograd.grad(output, [inputs, *weights], direction)
     return {
-        "TPA's output": output.detach(),
-        "the features' gradient": d_features,
-        "the weights' gradient": torch.cat([gradient.flatten() for gradient in d_weights]),
+        f"{name}'s output": output.detach(),
+        f"the gradient of {name}'s input": d_inputs,
+        f"the gradient of {name}'s weights": torch.cat([gradient.flatten() for gradient in d_weights]),
     }

@@ -4,13 +4,10 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from gaitformer.configs.schema import Config
 from gaitformer.console import console, duration, track
-from gaitformer.data.augment import augment
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.sequence import Sequence
 from gaitformer.devices import DTYPES, describe_path, pick_precision
@@ -18,6 +15,7 @@ from gaitformer.errors import TrainingError
 from gaitformer.models.gaitformer import GaitFormer
 from gaitformer.runs import LOGS, create_run, save_weights
 from gaitformer.training.agreement import check_paths_agree
+from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.monitor import Monitor
 from gaitformer.training.step import Stepper, learning_rate
 
@@ -30,19 +28,10 @@ def initial_model(config: Config, fused: bool) -> GaitFormer:
     return GaitFormer(config.model, fused)
 
 
-def draw_batch(
-    sampler: BatchSampler, config: Config, step: int, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Frames, frame numbers and labels, which depend only on the data, the seed and the step."""
-    rng = np.random.default_rng([config.seed, step])
-    clips, labels = sampler.draw(rng)
-    clips = clips.to(device)
-    return augment(clips.frames, config.augment, rng), clips.frame_numbers, labels.to(device)
-
-
 def train(
-    config: Config, sequences: list[Sequence], out: Path, fused: bool, device: torch.device
-) -> GaitFormer:
+    config: Config, sequences: list[Sequence], out: Path, fused: bool, device: torch.device,
+    compiled: bool = False, workers: int | None = None,
+) -> GaitFormer:  # fmt: skip
     """Nothing is written until the data and, if `fused`, the kernels have passed their checks."""
     sampler = BatchSampler(sequences, config.batch)
     config = replace(config, model=replace(config.model, classes=len(sampler.classes)))
@@ -56,11 +45,16 @@ def train(
 
     create_run(out, config)
     torch.backends.cudnn.benchmark = True
-    stepper = Stepper(model, config, DTYPES[precision])
-    with closing(Monitor(out / LOGS, config)) as monitor:
-        for step in track(range(1, config.steps + 1), "Training"):
+    stepper = Stepper(model, config, DTYPES[precision], compiled)
+    if compiled:
+        console.print("torch.compile builds the model during the first step, which can take minutes.")
+    steps = range(1, config.steps + 1)
+    workers = (2 if device.type == "cuda" else 0) if workers is None else workers
+    batches = stream_batches(sampler, config, steps, device, workers)
+    with closing(Monitor(out / LOGS, config)) as monitor, closing(batches):
+        for step in track(steps, "Training"):
             lr = learning_rate(step, config.steps, config.optimizer)
-            losses = stepper.losses(*draw_batch(sampler, config, step, device))
+            losses = stepper.losses(*next(batches))
             stepper.update(losses["loss"], lr)
             monitor.record(losses)
             saving = step % config.save_every == 0 or step == config.steps

@@ -1,13 +1,11 @@
-"""The temporal triplet loss (Eq. 6 and 7), ArcFace (Eq. 9) and their sum (Eq. 8)."""
-
-import math
+"""The temporal triplet loss (Eq. 6 and 7), and its sum with ArcFace (Eq. 8)."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gaitformer.configs.schema import LossConfig
 from gaitformer.models.gaitformer import GaitFormer
+from gaitformer.training.arcface import arcface_loss
 
 
 def temporal_distances(embeddings: Tensor) -> Tensor:
@@ -40,30 +38,14 @@ def triplet_loss(embeddings: Tensor, labels: Tensor, margin: float) -> tuple[Ten
     return (total / active.clamp(min=1)).mean(), active.float().mean()
 
 
-def add_angular_margin(cosines: Tensor, margin: float) -> Tensor:
-    """cos(theta + margin). Past theta + margin = pi, where that would rise again, it goes on falling."""
-    sines = (1 - cosines**2).clamp(min=1e-7).sqrt()
-    shifted = cosines * math.cos(margin) - sines * math.sin(margin)
-    return torch.where(cosines > -math.cos(margin), shifted, cosines + math.cos(margin) - 1)
-
-
-def arcface_loss(cosines: Tensor, labels: Tensor, scale: float, margin: float, smoothing: float) -> Tensor:
-    """Eq. 9 for cosines [N, P, classes], averaged over sequences and parts."""
-    targets = labels[:, None, None].expand(-1, cosines.shape[1], 1)
-    logits = scale * cosines.scatter(2, targets, add_angular_margin(cosines.gather(2, targets), margin))
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), label_smoothing=smoothing)
-
-
 def training_losses(
     model: GaitFormer, embeddings: Tensor, labels: Tensor, config: LossConfig
 ) -> dict[str, Tensor]:
     """Eq. 8 as "loss", beside its terms, for the model's output [N, P * K, D]. Call it outside autocast."""
     embeddings = embeddings.to(model.head.classifier.dtype).unflatten(1, (model.config.parts, -1))
     triplet, active = triplet_loss(embeddings, labels, config.triplet_margin)
-    cosines = model.head.cosines(embeddings)
-    arcface = arcface_loss(
-        cosines, labels, config.arcface_scale, config.arcface_margin, config.label_smoothing
-    )
+    settings = config.arcface_scale, config.arcface_margin, config.label_smoothing
+    arcface = arcface_loss(model.head.directions(embeddings), model.head.classifier, labels, *settings)
     return {
         "loss": config.arcface_weight * arcface + config.triplet_weight * triplet,
         "triplet": triplet,

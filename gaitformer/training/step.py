@@ -36,15 +36,16 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Ad
 class Stepper:
     """Owns the optimiser and the loss scale. `dtype` is what the network computes in; losses are fp32."""
 
-    def __init__(self, model: GaitFormer, config: Config, dtype: torch.dtype) -> None:
+    def __init__(self, model: GaitFormer, config: Config, dtype: torch.dtype, compiled: bool = False) -> None:
         self.model, self.config, self.dtype = model, config, dtype
         self.device = model.head.projection.device
+        self.network = torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
         self.optimizer = build_optimizer(model, config.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
     def losses(self, frames: Tensor, frame_numbers: Tensor, labels: Tensor) -> dict[str, Tensor]:
         with autocast(self.device, self.dtype):
-            embeddings = self.model(frames, frame_numbers)
+            embeddings = self.network(frames, frame_numbers)
         return training_losses(self.model, embeddings, labels, self.config.loss)
 
     def update(self, loss: Tensor, lr: float) -> None:

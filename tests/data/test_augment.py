@@ -3,13 +3,14 @@ import pytest
 import torch
 
 from gaitformer.configs.schema import AugmentConfig
-from gaitformer.data.augment import augment
+from gaitformer.data.augment import apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import model_input
 
 
 def augmented(frame, **chances):
     """40 sequences, each the same frame twice."""
-    return augment(frame.expand(40, 2, 64, 64), AugmentConfig(**chances), np.random.default_rng(0))
+    drawn = draw_augmentation(40, AugmentConfig(**chances), np.random.default_rng(0))
+    return apply_augmentation(frame.expand(40, 2, 64, 64), *drawn)
 
 
 @pytest.fixture

@@ -1,20 +1,25 @@
+from copy import deepcopy
+
 import pytest
 import torch
 
+from bench.measure import peak_bytes
+from gait_kernels import without_triton
 from gaitformer import TPA, build_model
-from gaitformer.models.backbone import horizontal_pool
+from gaitformer.configs.schema import LossConfig
+from gaitformer.models import chunks
 from gaitformer.models.complexity import count_macs
 from gaitformer.models.gaitformer import GaitFormer
-from tests.helpers import tiny_config
+from gaitformer.training.losses import training_losses
+from tests.helpers import relative_error, tiny_config
 
 
 def test_oumvlp_has_the_size_of_table_5():
     model = build_model("oumvlp").eval()
     frames = torch.rand(1, 30, 64, 44)
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(51.0e6, rel=0.02)
-    assert count_macs(lambda: model.head.cosines(model(frames)[:, :, None])) == pytest.approx(
-        9.62e9, rel=0.02
-    )
+    macs = count_macs(lambda: training_losses(model, model(frames), torch.tensor([0]), LossConfig()))
+    assert macs == pytest.approx(9.62e9, rel=0.02)
 
 
 def test_fused_tpa_counts_six_times_fewer_macs():
@@ -56,6 +61,51 @@ def test_uncut_or_unscaled_frames_are_refused(frames):
         GaitFormer(tiny_config().model)(frames)
 
 
-def test_horizontal_pooling_is_mean_plus_max_of_each_band():
-    maps = torch.arange(8.0).view(1, 1, 4, 2)
-    assert horizontal_pool(maps, [4, 2, 1]).flatten().tolist() == [1.5, 5.5, 9.5, 13.5, 4.5, 12.5, 10.5]
+def test_triton_counts_the_same_macs_as_pytorch(triton_device):
+    model, frames = GaitFormer(tiny_config().model, True).to(triton_device), torch.rand(2, 1, 64, 44)
+
+    def count():
+        return count_macs(lambda: model(frames.to(triton_device)).sum().backward())
+
+    with without_triton():
+        expected = count()
+    assert count() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_fused_model_traces_as_one_graph(triton_device, training):
+    model = GaitFormer(tiny_config(model__stages=[[4], [6]], model__blocks=1).model, True).to(triton_device)
+    models = model.train(training), torch.compile(deepcopy(model), fullgraph=True, backend="aot_eager")
+    frames, lengths = (
+        torch.rand(2, 2, 64, 44, device=triton_device),
+        torch.tensor([2, 2], device=triton_device),
+    )
+
+    def results(model):
+        with torch.set_grad_enabled(training):
+            output = model(frames, lengths=lengths)
+        weights = [x for name, x in model.named_parameters() if "head" not in name]
+        return output, list(model.buffers()), training and torch.autograd.grad(output.sin().sum(), weights)
+
+    torch.testing.assert_close(*map(results, models))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("frames_at_once", [0, 3, 15])
+def test_chunks_change_no_embedding(monkeypatch, fused, frames_at_once):
+    model = GaitFormer(tiny_config(model__stages=[[1], [64]], model__bands=[16, 1]).model, fused).eval()
+    frames, lengths = torch.rand(5, 7, 64, 44), torch.tensor([7, 1, 4, 7, 6])
+    expected = model(frames, lengths=lengths)
+    monkeypatch.setattr(chunks, "limit", lambda *_: frames_at_once * model.config.largest_map)
+    with torch.no_grad():
+        assert relative_error(model(frames, lengths=lengths), expected) < 1e-6
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_long_sequence_needs_little_beyond_its_features(monkeypatch, fused):
+    model = GaitFormer(tiny_config(model__stages=[[16], [16]], model__bands=[16]).model, fused).eval()
+    monkeypatch.setattr(chunks, "limit", lambda *_: 2**17)
+    frames = torch.rand(1, 1, 64, 44).expand(1, 4000, -1, -1)
+    features = 4000 * 16 * 16 * 4  # the first convolution's output is 44 times this, and a T x T matrix 16
+    with torch.no_grad():
+        assert peak_bytes(lambda: model(frames), frames.device) < 3 * features

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from gait_kernels.two_streams.reference import pool_time
 from gaitformer import TPA
 from gaitformer.models.afpe import fourier_bases
 from gaitformer.models.tam import TAMBlock
-from gaitformer.models.tpa import pool_time
 from tests.helpers import relative_error
 
 both_paths = pytest.mark.parametrize("fused", [False, True], ids=["reference", "fused"])
@@ -15,14 +15,18 @@ both_paths = pytest.mark.parametrize("fused", [False, True], ids=["reference", "
 
 def small_tpa(fused, **settings):
     torch.manual_seed(1)
-    return TPA(24, fused, **{"heads": 3, "blocks": 2, "period": 7, "components": 2} | settings)
+    tpa = TPA(24, fused, **{"heads": 3, "blocks": 2, "period": 7, "components": 2} | settings)
+    for name, parameter in tpa.named_parameters():
+        if "norm" in name:  # the fused path moves these into other layers
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return tpa
 
 
-def padded_clips(dtype=torch.float32, device="cpu"):
-    features = torch.randn(3, 2, 12, 24, dtype=dtype) + 2
-    numbers = torch.randint(4, (3, 12)).cumsum(1)
+def padded_clips(dtype=torch.float32, device="cpu", steps=12):
+    features = torch.randn(3, 2, steps, 24, dtype=dtype) + 2
+    numbers = torch.randint(4, (3, steps)).cumsum(1)
     features[1, :, 1:], features[2, :, 7:], numbers[2, 7:] = torch.nan, torch.inf, -3
-    return features.to(device), numbers.to(device), torch.tensor([12, 1, 7], device=device)
+    return features.to(device), numbers.to(device), torch.tensor([steps, 1, 7], device=device)
 
 
 def output_and_gradients(tpa, features, *others):
@@ -32,8 +36,9 @@ def output_and_gradients(tpa, features, *others):
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
-def test_the_fused_algebra_is_exact(tokens):
-    clips = padded_clips(torch.float64)
+@pytest.mark.parametrize("steps", [12, 40])
+def test_the_fused_algebra_is_exact(tokens, steps):
+    clips = padded_clips(torch.float64, steps=steps)
     got, expected = (
         output_and_gradients(small_tpa(f, tokens=tokens).double(), *clips) for f in (True, False)
     )
@@ -41,22 +46,24 @@ def test_the_fused_algebra_is_exact(tokens):
     assert max(map(relative_error, got, expected)) < 1e-12
 
 
-@pytest.mark.parametrize("tokens", [1, 6])
-def test_triton_agrees_with_the_fp64_reference(triton_device, tokens):
-    features, *others = padded_clips(device=triton_device)
+@pytest.mark.parametrize(("tokens", "steps"), [(1, 12), (6, 12), (1, 40)])
+def test_triton_agrees_with_the_fp64_reference(triton_device, tokens, steps):
+    features, *others = padded_clips(device=triton_device, steps=steps)
     got = output_and_gradients(small_tpa(True, tokens=tokens).to(triton_device), features, *others)
     reference = small_tpa(False, tokens=tokens).to(triton_device, torch.float64)
     assert max(map(relative_error, got, output_and_gradients(reference, features.double(), *others))) < 2e-5
 
 
-def test_fused_tpa_traces_as_one_graph_and_exports(triton_device):
-    tpa, clips = small_tpa(True, blocks=1).to(triton_device), padded_clips(device=triton_device)
-    compiled = torch.compile(tpa, fullgraph=True, backend="aot_eager")
+@pytest.mark.parametrize(
+    ("steps", "operators"),
+    [(12, ["streams_prepare", "streams_attend"]), (33, ["position_add", "decomposition", "cross_attention"])],
+)
+def test_fused_tpa_traces_as_one_graph_and_exports(triton_device, steps, operators):
+    tpa, clips = small_tpa(True, blocks=1).to(triton_device), padded_clips(device=triton_device, steps=steps)
+    compiled = torch.compile(tpa, fullgraph=True, dynamic=False, backend="aot_eager")
     torch.testing.assert_close(output_and_gradients(compiled, *clips), output_and_gradients(tpa, *clips))
-    graph = str(torch.export.export(tpa, clips).graph)
-    assert all(
-        f"gait_kernels.{name}" in graph for name in ("position_add", "decomposition", "cross_attention")
-    )
+    graph = str(torch.export.export(tpa, clips))
+    assert all(f"gait_kernels.{name}" in graph for name in operators)
 
 
 @both_paths
@@ -77,7 +84,7 @@ def test_frame_numbers_matter_only_up_to_the_period(fused):
 
 def test_a_block_is_equation_5():
     """Against PyTorch's own multi-head attention."""
-    block = TAMBlock(12, heads=3, ffn_width=20, fused=False)
+    block = TAMBlock(12, heads=3, ffn_width=20)
     x, h, trend = torch.randn(3, 1, 4, 2, 12)
     full, seasonal = torch.randn(2, 1, 4, 9, 12)
 

@@ -11,7 +11,8 @@ from gaitformer.data.sampling import BatchSampler
 from gaitformer.devices import DTYPES
 from gaitformer.errors import TrainingError
 from gaitformer.training.agreement import check_paths_agree
-from gaitformer.training.loop import draw_batch, initial_model, train
+from gaitformer.training.batches import draw_batch
+from gaitformer.training.loop import initial_model, train
 from gaitformer.training.step import Stepper
 from tests.helpers import read_subjects, relative_error, tiny_config
 
@@ -46,11 +47,11 @@ def assert_every_step_agrees(root, device, config):
 
 
 def test_on_synthetic_walkers(walkers, interpreter, triton_device):
-    assert_every_step_agrees(walkers, triton_device, tiny_config(steps=6, model__period=12))
+    assert_every_step_agrees(walkers, triton_device, tiny_config(steps=6, model__period=12, batch__frames=4))
     if interpreter:
         kernels = {name for name, _ in interpreter.launches}
-        assert kernels >= {"_add_position", "_sum_phases", "_decompose", "_decompose_backward", "_attend"}
-        assert "_attend_backward_one_tile" in kernels
+        assert kernels >= {"_sum_moments", "_activate", "_activate_backward", "_pool_bands_backward"}
+        assert kernels >= {"_prepare_streams", "_attend_streams", "_streams_gradient", "_sum_phases"}
 
 
 def test_on_casia_b(casia_b, triton_device):
@@ -78,11 +79,18 @@ FAULTS = {
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("operation", ["open_streams", "norm_activate", "pool_bands"])
 def test_a_faulty_kernel_stops_training_before_anything_is_written(
-    walkers, tmp_path, monkeypatch, fault, precision
+    walkers, tmp_path, monkeypatch, operation, fault, precision
 ):
-    add = gait_kernels.add_position
-    monkeypatch.setattr(gait_kernels, "add_position", lambda *arguments: FAULTS[fault](add(*arguments)))
+    right = getattr(gait_kernels, operation)
+
+    def faulty(first, *others, **options):
+        if operation == "open_streams":
+            return right(FAULTS[fault](first), *others, **options)
+        return FAULTS[fault](right(first, *others, **options))
+
+    monkeypatch.setattr(gait_kernels, operation, faulty)
     with pytest.raises(TrainingError, match="disagrees with the reference"):
         train(
             tiny_config(precision=precision),

@@ -1,15 +1,20 @@
+from contextlib import closing, nullcontext
+
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gaitformer.configs.schema import OptimizerConfig
-from gaitformer.devices import pick_device
+from gaitformer.data.sampling import BatchSampler
+from gaitformer.devices import DTYPES, pick_device
 from gaitformer.errors import TrainingError
 from gaitformer.runs import load_run
-from gaitformer.training import loop
+from gaitformer.training import batches
 from gaitformer.training.loop import initial_model, train
-from gaitformer.training.step import build_optimizer, learning_rate
+from gaitformer.training.monitor import Monitor
+from gaitformer.training.step import Stepper, build_optimizer, learning_rate
 from tests.helpers import read_subjects, tiny_config
+from tests.host_reads import refuse_host_reads
 
 CPU = torch.device("cpu")
 
@@ -48,12 +53,17 @@ def test_the_loss_falls_and_tensorboard_has_the_curves(sequences, tmp_path):
     assert curve[-1].value < 0.85 * curve[0].value
 
 
-def test_a_seed_repeats_a_run(sequences, tmp_path):
+def test_a_seed_repeats_a_run_with_any_number_of_workers(sequences, tmp_path):
     first, again, other = (
         train(
-            tiny_config(seed=seed, augment__rotate=0.5), sequences, tmp_path / name, True, CPU
+            tiny_config(seed=seed, augment__rotate=0.5),
+            sequences,
+            tmp_path / name,
+            True,
+            CPU,
+            workers=workers,
         ).head.projection
-        for name, seed in (("a", 1), ("b", 1), ("c", 2))
+        for name, seed, workers in (("a", 1, 0), ("b", 1, 3), ("c", 2, 9))
     )
     assert torch.equal(first, again) and not torch.equal(first, other)
 
@@ -71,15 +81,50 @@ def test_the_class_count_comes_from_the_data(sequences, tmp_path):
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_weights(sequences, tmp_path, monkeypatch):
-    draw = loop.draw_batch
+    draw = batches.draw_batch
 
     def poisoned(sampler, config, step, device):
         frames, *others = draw(sampler, config, step, device)
         return frames * (torch.nan if step == 5 else 1), *others
 
-    monkeypatch.setattr(loop, "draw_batch", poisoned)
+    monkeypatch.setattr(batches, "draw_batch", poisoned)
     with pytest.raises(TrainingError, match="not finite at step 5"):
         train(tiny_config(steps=50, save_every=3, log_every=50), sequences, tmp_path, False, CPU)
     run = load_run(tmp_path)
     assert run.step == 3
     assert all(parameter.isfinite().all() for parameter in run.model.parameters())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_step_never_waits_for_the_device(sequences, tmp_path, triton_device, precision):
+    chances = {f"augment__{name}": 0.5 for name in ("perspective", "flip", "rotate", "erase")}
+    config = tiny_config(batch__frames=1, model__blocks=1, **chances)
+    drawn = batches.draw_on_host(BatchSampler(sequences, config.batch), config, 1, triton_device)
+    assert drawn.frames.dtype == torch.uint8
+    assert all(tensor.is_pinned() for tensor in drawn) == (triton_device.type == "cuda")
+    stepper = Stepper(initial_model(config, True).to(triton_device), config, DTYPES[precision])
+    with closing(Monitor(tmp_path, config)) as monitor:
+        for context in (nullcontext(), refuse_host_reads(triton_device)):  # the first step sets things up
+            with context:
+                losses = stepper.losses(*drawn.finish(triton_device))
+                stepper.update(losses["loss"], 1e-3)
+                monitor.record(losses)
+        with pytest.raises(RuntimeError, match="synchroniz"), refuse_host_reads(triton_device):
+            monitor.log(2, 1e-3)
+
+
+def test_compiled_training_follows_eager(sequences, tmp_path, triton_device):
+    """Through inductor, the kernels and the loop."""
+    config = tiny_config(
+        steps=1, precision="fp32", batch__frames=1, model__blocks=1, model__stages=[[4], [6]]
+    )
+    losses = []
+    for compiled in (False, True):
+        train(config, sequences, tmp_path / str(compiled), True, triton_device, compiled)
+        events = EventAccumulator(str(tmp_path / str(compiled) / "logs")).Reload()
+        losses.append(events.Scalars("train/loss")[0].value)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+    eager, compiled = (
+        load_run(tmp_path / str(compiled)).model.backbone.state_dict() for compiled in (False, True)
+    )
+    torch.testing.assert_close(compiled, eager, rtol=0, atol=1e-4)

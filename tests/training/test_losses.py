@@ -1,12 +1,10 @@
-import math
-
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gaitformer.training.losses import add_angular_margin, arcface_loss, temporal_distances, triplet_loss
+from bench.measure import peak_bytes
+from gaitformer.training.losses import temporal_distances, triplet_loss
 
 
 def test_triplet_vector():
@@ -49,16 +47,10 @@ def test_distances_survive_a_large_offset():
     torch.testing.assert_close(temporal_distances(embeddings)[0], exact.float())
 
 
-def test_arcface_is_equation_9():
-    cosines, labels = torch.tensor([[[0.5, 0.1, -0.3]], [[0.2, 0.0, 0.7]]]), torch.tensor([0, 2])
-    logits = [[math.cos(math.acos(0.5) + 0.3), 0.1, -0.3], [0.2, 0.0, math.cos(math.acos(0.7) + 0.3)]]
-    expected = F.cross_entropy(32 * torch.tensor(logits), labels, label_smoothing=0.1)
-    torch.testing.assert_close(arcface_loss(cosines, labels, 32, 0.3, 0.1), expected)
-
-
-def test_the_margin_is_monotonic_continuous_and_finite_at_both_ends():
-    cosines = torch.linspace(-1, 1, 2001, requires_grad=True)
-    shifted = add_angular_margin(cosines, 0.3)
-    shifted.sum().backward()
-    assert shifted.diff().min() > 0 and shifted.diff().max() < 0.02
-    assert cosines.grad.isfinite().all()
+def test_the_triplets_are_never_all_held():
+    embeddings, labels = torch.randn(128, 2, 1, 4, requires_grad=True), torch.arange(128) // 64
+    distances = 4 * 2 * 128 * 128  # the triplets would take 32 times this
+    assert (
+        peak_bytes(lambda: triplet_loss(embeddings, labels, 0.2)[0].backward(), labels.device)
+        < 20 * distances
+    )

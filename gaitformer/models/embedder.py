@@ -1,0 +1,98 @@
+"""A trained model made ready for inference."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gait_kernels.backend import interpreting
+from gaitformer.devices import autocast
+from gaitformer.errors import GaitFormerError
+from gaitformer.models.gaitformer import GaitFormer
+
+GRAPH_FRAMES = 512  # in a larger batch, the GPU's work outlasts the launches that a graph saves
+_REMEMBERED_SHAPES = 8
+
+Inputs = tuple[Tensor | None, ...]
+
+
+class Embedder:
+    """Embeds as `model` does in evaluation mode, from a copy of its weights as they are now.
+
+    On the fused path the norms are folded and the position table is computed once. On a GPU, a batch of up to
+    512 frames whose shape has come before is replayed as a CUDA graph. Use it from one thread at a time.
+    """
+
+    def __init__(self, model: GaitFormer, dtype: torch.dtype = torch.float32) -> None:
+        classifier = model.head.classifier  # most of the parameters, and not needed
+        self.model = deepcopy(model, {id(classifier): classifier}).eval()
+        self.device, self.dtype = model.head.projection.device, dtype
+        self.uses_graphs = model.fused and self.device.type == "cuda" and not interpreting()
+        self._graphs: OrderedDict[Any, Graph | None] = OrderedDict()
+        with self._inferring():
+            self._weights = self.model.inference_weights()
+
+    def __call__(
+        self, frames: Tensor, frame_numbers: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """frames [N, T, 64, 44] in 0..1, frame_numbers [N, T], lengths [N] -> embeddings [N, P * K, D]."""
+        inputs = (frames, frame_numbers, lengths)
+        if not (self.uses_graphs and 0 < frames.shape[:2].numel() <= GRAPH_FRAMES):
+            return self._embed(*inputs)
+        shape = tuple(None if x is None else (x.shape, x.dtype, x.device) for x in inputs)
+        if shape in self._graphs:
+            graph = self._graphs.pop(shape) or Graph(self._embed, inputs, self.device)
+            embeddings = graph.replay(inputs)
+        else:
+            graph, embeddings = None, self._embed(*inputs)
+        self._graphs[shape] = graph
+        if len(self._graphs) > _REMEMBERED_SHAPES:
+            self._graphs.popitem(last=False)
+        return embeddings
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        # Autocast's cache would hand a graph a cast weight that is freed later.
+        with torch.no_grad(), autocast(self.device, self.dtype, cache=False):
+            yield
+
+    def _embed(self, *inputs: Any) -> Tensor:
+        with self._inferring():
+            return self.model(*inputs, weights=self._weights)
+
+
+class Graph:
+    """`function` for inputs of one shape, recorded once. Its first replay must equal a plain call."""
+
+    def __init__(self, function: Callable[..., Tensor], inputs: Inputs, device: torch.device) -> None:
+        with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
+            self._inputs = [None if x is None else x.detach().clone() for x in inputs]
+            expected, self._output, self._launch = capture(lambda: function(*self._inputs), device)
+        error = (self.replay(inputs) - expected).float().norm()
+        if error > 16 * torch.finfo(expected.dtype).eps * expected.float().norm():
+            raise GaitFormerError("a CUDA graph's replay disagrees with the plain run; embed without --fused")
+
+    @torch.no_grad()
+    def replay(self, inputs: Inputs) -> Tensor:
+        for own, given in zip(self._inputs, inputs, strict=True):
+            if own is not None and given is not None:
+                own.copy_(given)
+        self._launch()
+        return self._output.clone()
+
+
+def capture(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Tensor, Callable[[], None]]:
+    """A plain run's result; the tensor that each replay refills; and the replay."""
+    with torch.cuda.device(device):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # libraries set up their workspaces for each stream
+            expected = work()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            output = work()
+    return expected, output, graph.replay

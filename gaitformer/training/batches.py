@@ -1,0 +1,65 @@
+"""Training batches: drawn on the host, ahead of their step, and finished on the device."""
+
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gaitformer.configs.schema import Config
+from gaitformer.data.augment import apply_augmentation, draw_augmentation
+from gaitformer.data.sampling import BatchSampler
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # [N, T, 64, 44] in 0..1
+    frame_numbers: Tensor
+    labels: Tensor
+
+
+class HostBatch(NamedTuple):
+    frames: Tensor  # uint8 [N, T, 64, 64]
+    frame_numbers: Tensor
+    labels: Tensor
+    warps: Tensor | None
+    erasures: Tensor | None
+
+    def finish(self, device: torch.device) -> Batch:
+        """Copy, scale and augment. From pinned memory, none of it waits for the device."""
+        moved = HostBatch._make(None if x is None else x.to(device, non_blocking=True) for x in self)
+        return Batch(apply_augmentation(moved.frames, moved.warps, moved.erasures), *moved[1:3])
+
+
+def draw_on_host(sampler: BatchSampler, config: Config, step: int, device: torch.device) -> HostBatch:
+    """It depends only on the data, the seed and the step."""
+    rng = np.random.default_rng([config.seed, step])
+    clips, labels = sampler.draw(rng)
+    batch = HostBatch(
+        clips.frames, clips.frame_numbers, labels, *draw_augmentation(len(labels), config.augment, rng)
+    )
+    if device.type != "cuda":
+        return batch
+    with torch.cuda.device(device):  # a new thread starts on GPU 0
+        return HostBatch._make(None if x is None else x.pin_memory() for x in batch)
+
+
+def draw_batch(sampler: BatchSampler, config: Config, step: int, device: torch.device) -> Batch:
+    return draw_on_host(sampler, config, step, device).finish(device)
+
+
+def stream_batches(
+    sampler: BatchSampler, config: Config, steps: range, device: torch.device, workers: int
+) -> Generator[Batch, None, None]:
+    """The batches of `steps`, with `workers` threads drawing ahead. Their number changes no batch."""
+    if workers == 0:
+        yield from (draw_batch(sampler, config, step, device) for step in steps)
+        return
+    with ThreadPoolExecutor(workers, "batches") as pool:
+        ahead = deque(pool.submit(draw_on_host, sampler, config, step, device) for step in steps[:workers])
+        for index in range(len(steps)):
+            if index + workers < len(steps):
+                ahead.append(pool.submit(draw_on_host, sampler, config, steps[index + workers], device))
+            yield ahead.popleft().result().finish(device)

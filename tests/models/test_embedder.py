@@ -1,0 +1,122 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from gaitformer import Embedder
+from gaitformer.devices import pick_device
+from gaitformer.errors import GaitFormerError
+from gaitformer.models import embedder as module
+from gaitformer.models.gaitformer import GaitFormer
+from tests.helpers import relative_error, tiny_config
+from tests.host_reads import refuse_host_reads
+
+
+def used_model(fused, device):
+    """Its running statistics and norm weights are not the initial ones."""
+    torch.manual_seed(0)
+    model = GaitFormer(tiny_config().model, fused)
+    for layer in model.backbone.layers():
+        layer.norm.weight.data.normal_(), layer.norm.bias.data.normal_(), layer.norm.running_mean.normal_()
+        layer.norm.running_var.uniform_(0.5, 2)
+    return model.to(device)
+
+
+def clips(device, steps=3):
+    frames, numbers = torch.rand(2, steps, 64, 44), torch.randint(20, (2, steps)).cumsum(1)
+    return frames.to(device), numbers.to(device), torch.randint(1, steps + 1, (2,)).to(device)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 5e-3)], ids=str)
+def test_it_embeds_as_the_reference_does(triton_device, dtype, tolerance):
+    batch = clips(triton_device)
+    expected = used_model(False, triton_device).eval()(*batch)
+    assert relative_error(Embedder(used_model(True, triton_device), dtype)(*batch), expected) < tolerance
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_it_keeps_the_weights_it_was_given_and_leaves_the_model_alone(fused):
+    model, batch = used_model(fused, "cpu"), clips("cpu")
+    embedder = Embedder(model)
+    before = embedder(*batch)
+    for parameter in model.parameters():
+        parameter.data.mul_(2)
+    assert model.training and torch.equal(embedder(*batch), before)
+    with torch.no_grad():
+        assert relative_error(model.eval()(*batch), before) > 0.1
+
+
+def test_nothing_is_derived_from_the_weights_again(monkeypatch):
+    embedder = Embedder(used_model(True, "cpu"))
+    for name in ("backbone.Backbone.fold", "afpe.AFPE.forward", "tpa.stack_weights"):
+        monkeypatch.setattr(f"gaitformer.models.{name}", lambda *_: pytest.fail("derived again"))
+    assert embedder(*clips("cpu")).shape == (2, 3, 8)
+
+
+def test_a_call_can_be_captured(triton_device):
+    """A graph cannot hold anything that waits for the device."""
+    embedder, batch = Embedder(used_model(True, triton_device)), clips(triton_device, steps=1)
+    embedder.uses_graphs = False
+    expected = embedder(*batch)
+    with refuse_host_reads(triton_device):
+        got = embedder(*batch)
+    assert torch.equal(got, expected)
+
+
+def capture_on_the_cpu(work, _):
+    """Stands in for CUDA: a replay repeats the recorded operators on the recorded memory."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.append((func, args, kwargs or {}, func(*args, **kwargs or {})))
+            return calls[-1][3]
+
+    def replay():
+        for func, args, kwargs, recorded in calls:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+    with Recorder():
+        output = work()
+    return work(), output, replay
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """An embedder that uses graphs, and the list of its captures."""
+    device, captures = pick_device(), []
+    capture = module.capture if device.type == "cuda" else capture_on_the_cpu
+    monkeypatch.setattr(module, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
+    embedder = Embedder(used_model(True, device))
+    embedder.uses_graphs = True
+    return embedder, captures
+
+
+def test_a_graph_gives_each_batch_its_own_result(graphs):
+    embedder, captures = graphs
+    batches = [clips(embedder.device, steps) for steps in (3, 3, 4, 3, 5, 4, 3)]
+    with torch.inference_mode():
+        results = [embedder(*batch) for batch in batches[:3]]
+    results += [embedder(*batch) for batch in batches[3:]]
+    assert len(captures) == 2  # the shapes that came again
+    embedder.uses_graphs = False
+    torch.testing.assert_close(results, [embedder(*batch) for batch in batches])
+
+
+def test_large_batches_and_forgotten_shapes_are_not_captured(graphs, monkeypatch):
+    embedder, captures = graphs
+    monkeypatch.setattr(module, "GRAPH_FRAMES", 18)
+    for steps in (10, 10, *range(1, 10), 1):
+        embedder(*clips(embedder.device, steps))
+    assert captures == []
+
+
+def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch):
+    embedder, _ = graphs
+    monkeypatch.setattr(module, "capture", lambda work, _: (work(), 1.01 * work(), lambda: None))
+    batch = clips(embedder.device)
+    embedder(*batch)
+    with pytest.raises(GaitFormerError, match="replay disagrees"):
+        embedder(*batch)
