@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench test-triton-3.6
+.PHONY: demo test lint bench wheels test-triton-3.6
 
 demo: $(READY)
 	$(BIN)/gaitformer demo
@@ -22,6 +22,13 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python bench/run.py
+
+# For `python bench/gpu.py` on a machine without a network. It names the PACKAGES that it lacks.
+PACKAGES ?= jsonargparse nvtx
+WHEEL_PYTHON ?= 3.12
+wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEEL_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest wheels $(PACKAGES)
 
 # The kernel tests on the oldest supported triton, whose interpreter needs numpy 2.3 or older.
 test-triton-3.6: $(VENV)/triton-3.6/.installed

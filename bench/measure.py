@@ -1,19 +1,17 @@
-"""Checks that the contenders agree, then measures their time, memory and MACs."""
+"""Checks that a case's contenders agree, then measures their time, memory and MACs."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import numpy as np
 import torch
 
-from bench.cases import Case, Contender, Setup, Work, build_work
+from bench.cases import Case, build_work
+from bench.timing import interleaved_ms, peak_bytes
+from bench.work import EAGER, Contender, Setup, Work, is_fused
 from gaitformer.errors import TrainingError
 from gaitformer.models.complexity import count_macs
 from gaitformer.training.agreement import ERROR_FLOORS, compare
-
-_SAMPLE_SECONDS = 0.05  # shorter work is repeated to fill a sample
 
 
 @dataclass(frozen=True)
@@ -29,14 +27,16 @@ class Measurement:
 
 
 def measure_case(
-    case: Case, setup: Setup, contenders: list[Contender], repeats: int
+    case: Case, setup: Setup, contenders: Sequence[Contender], repeats: int
 ) -> dict[str, Measurement]:
+    torch.compiler.reset()  # or the cases together would pass its limit on recompiles
     works = {name: build_work(case, setup, name) for name in contenders}
+    # Compiling changes no matrix product, and hides them from the counter. So does a CUDA graph, later on.
+    macs = {is_fused(name): count_macs(works[name].results) for name in EAGER}
     errors = check_agreement(case, setup, works)
-    samples = _time_interleaved(works, setup.device, repeats)
-    # Compiling changes no matrix product, and hides them from the counter.
-    macs = {str(name): count_macs(work.run) for name, work in works.items() if name != "compiled"}
-    clips = setup.model_clips if case.whole_model else setup.clips
+    for work in works.values():
+        work.run()  # allocates the optimiser's state, and lets cuDNN choose its algorithms
+    samples = interleaved_ms({name: work.run for name, work in works.items()}, setup.device, repeats)
     measurements = {}
     for name, work in works.items():
         low, median, high = np.percentile(samples[name], [25, 50, 75]).tolist()
@@ -45,9 +45,9 @@ def measure_case(
             quartiles_ms=(low, high),
             samples_ms=samples[name],
             speedup=float(np.median(samples["reference"])) / median,
-            clips_per_second=1000 * clips / median,
+            clips_per_second=1000 * case.clips(setup) / median,
             peak_mib=peak_bytes(work.run, setup.device) / 2**20,
-            gmac_per_clip=macs.get(name, macs["reference"]) / clips / 1e9,
+            gmac_per_clip=macs[is_fused(name)] / case.clips(setup) / 1e9,
             relative_error=errors[name],
         )
     return measurements
@@ -67,48 +67,3 @@ def check_agreement(case: Case, setup: Setup, works: dict[Contender, Work]) -> d
             except TrainingError as error:
                 raise TrainingError(f"{case.title}: {name} is wrong, so it is not timed: {error}") from None
     return errors
-
-
-def _time_interleaved(
-    works: dict[Contender, Work], device: torch.device, repeats: int
-) -> dict[Contender, list[float]]:
-    """Contenders take turns, in rotating order, so that a slow spell of the machine falls on all alike."""
-    for work in works.values():
-        work.run()  # allocates the optimiser's state, and lets cuDNN choose its algorithms
-    samples: dict[Contender, list[float]] = {name: [] for name in works}
-    order = list(works)
-    for _ in range(repeats):
-        for name in order:
-            samples[name].append(1000 * _seconds_per_call(works[name].run, device))
-        order.append(order.pop(0))
-    return samples
-
-
-def _seconds_per_call(run: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    calls = 1
-    while True:
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        synchronize(device)
-        if (elapsed := time.perf_counter() - start) >= _SAMPLE_SECONDS:
-            return elapsed / calls
-        calls *= 2
-
-
-def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """The most tensor memory that one call holds at once, beyond what was held before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        run()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(
-        accumulate((event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())), initial=0)
-    )

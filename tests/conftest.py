@@ -30,6 +30,13 @@ def pytest_report_header():
     return f"torch {torch.__version__}, triton {import_module('triton').__version__}; kernels run on {where}"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"interpreter", "graphs"} & set(item.fixturenames):
+            item.add_marker("triton_kernels")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

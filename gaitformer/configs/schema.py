@@ -67,10 +67,7 @@ class ModelConfig:
             raise InputError(f"model.stages must be lists of positive widths, got {self.stages}")
         if self.channels % self.heads:
             raise InputError(f"model.heads ({self.heads}) must divide the last width ({self.channels})")
-        height, width = (
-            math.ceil(size / self.stem_stride) >> (len(self.stages) - 1)
-            for size in (FRAME_HEIGHT, FRAME_WIDTH)
-        )
+        _, height, width = self.map_shapes[-1]
         if width == 0:
             raise InputError("model.stages and model.stem_stride shrink a frame to nothing")
         if not self.bands or any(count < 1 or height % count for count in self.bands):
@@ -81,10 +78,16 @@ class ModelConfig:
         return self.stages[-1][-1]
 
     @property
-    def largest_map(self) -> int:
-        """The most elements that a convolution writes for one frame."""
+    def map_shapes(self) -> list[tuple[int, int, int]]:
+        """Channels, height and width of each convolution's output."""
         height, width = (math.ceil(size / self.stem_stride) for size in (FRAME_HEIGHT, FRAME_WIDTH))
-        return max(max(widths) * (height >> n) * (width >> n) for n, widths in enumerate(self.stages))
+        return [
+            (channels, height >> n, width >> n) for n, widths in enumerate(self.stages) for channels in widths
+        ]
+
+    @property
+    def largest_map(self) -> int:
+        return max([channels * height * width for channels, height, width in self.map_shapes])
 
     @property
     def parts(self) -> int:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 import gait_kernels
+from gait_kernels.batch_norm.reference import BatchNorm
 from gait_kernels.horizontal_pool.reference import pool_bands
 from gait_kernels.maps import to_maps
 from gait_kernels.norm_activation.reference import norm_activate
-from gaitformer.configs.schema import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.devices import autocast
 from gaitformer.errors import TrainingError
 from gaitformer.models.gaitformer import GaitFormer
@@ -59,11 +59,11 @@ def tied_maps(frames: int, channels: int, height: int, width: int, device: torch
 
 
 @torch.no_grad()
-def off_the_grid(norm: Any, maps: Tensor) -> Any:
-    """A training copy of `norm`, whose output is 0 at an input of 1/8, between two of those values."""
-    norm, sample = deepcopy(norm).train(), maps[:64].double()
-    norm.synchronized = False
-    variance, mean = torch.var_mean(sample, dim=(0, 2, 3), correction=0)
+def off_the_grid(maps: Tensor) -> BatchNorm:
+    """A norm for `tied_maps` whose output is 0 at an input of 1/8, between two of their values."""
+    norm = BatchNorm(maps.shape[1], device=maps.device)
+    variance, mean = torch.var_mean(maps[:64].double(), dim=(0, 2, 3), correction=0)
+    norm.weight.copy_(torch.linspace(0.5, 1.5, maps.shape[1]))[::3].neg_()
     norm.bias.copy_(norm.weight * (mean - 1 / 8) / (variance + norm.eps).sqrt())
     return norm
 
@@ -86,9 +86,8 @@ def check_paths_agree(model: GaitFormer, frames: Tensor, frame_numbers: Tensor, 
 
 def _check_backbone(model: GaitFormer, dtype: torch.dtype) -> Iterable[float]:
     layers, device = model.backbone.layers(), model.head.projection.device
-    height, width = (-(-size // model.config.stem_stride) for size in (FRAME_HEIGHT, FRAME_WIDTH))
     for index, layer in enumerate(layers, start=1):
-        maps = tied_maps(2, layer.conv.out_channels, height, width, device)
+        maps = tied_maps(2, *model.config.map_shapes[index - 1], device)
         operations: tuple[Callable[..., Tensor], ...]
         if index < len(layers):
             operations = (gait_kernels.norm_activate, norm_activate)
@@ -98,10 +97,9 @@ def _check_backbone(model: GaitFormer, dtype: torch.dtype) -> Iterable[float]:
                 (gait_kernels.pool_bands, pool_bands),
                 {"steps": 2, "bands": model.config.bands},
             )
-        probe = partial(_probe_layer, f"layer {index}", off_the_grid(layer.norm, maps), options)
+        probe = partial(_probe_layer, f"layer {index}", off_the_grid(maps), options)
         got, baseline = probe(operations[0], maps.to(dtype)), probe(operations[1], maps.to(dtype))
         yield compare(got, baseline, probe(operations[1], maps.double()), ERROR_FLOORS[dtype])
-        height, width = height >> layer.pool, width >> layer.pool
 
 
 def _probe_layer(

@@ -1,6 +1,7 @@
 """One training step, with the paper's optimiser recipe (section 4.2)."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ class Stepper:
     def __init__(self, model: GaitFormer, config: Config, dtype: torch.dtype, compiled: bool = False) -> None:
         self.model, self.config, self.dtype = model, config, dtype
         self.device = model.head.projection.device
-        self.network = torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
+        self.network: Callable[..., Tensor] = (
+            torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
+        )
         self.optimizer = build_optimizer(model, config.optimizer)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
 

@@ -5,48 +5,77 @@ import torch
 
 import gait_kernels
 from bench.cases import CASES
-from bench.measure import peak_bytes
+from bench.plot import plot
 from bench.run import main
+from bench.timing import peak_bytes
 from gaitformer.devices import pick_device
 from tests.processes import ROOT, run_python
 
-SMALLEST = ["--quick", "--clips", "2", "--repeats", "1"]
+TINY = ["--tiny", "--repeats", "1", "--no-compile"]
 
 
-def test_every_case_reaches_the_table_and_the_json(tmp_path):
-    table = run_python(ROOT / "bench/run.py", *SMALLEST, "--json", tmp_path / "out.json").stdout
-    cases = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert list(cases) == list(CASES) and all(case.title in table for case in CASES.values())
-    reference, fused = (cases["tpa"]["paths"][path] for path in ("reference", "fused"))
+@pytest.fixture(autouse=True)
+def no_ceilings(monkeypatch):
+    monkeypatch.setattr(
+        "bench.run.measure_ceilings", lambda _: {"gmac_per_second": 1e3, "copy_gb_per_second": 1e3}
+    )
+
+
+def test_every_case_and_section_reaches_the_tables_the_json_and_the_plot(tmp_path):
+    sections = ["--sections", "cases", "breakdown", "scaling"]
+    tables = run_python(ROOT / "bench/run.py", *TINY, *sections, "--json", tmp_path / "out.json").stdout
+    record = json.loads((tmp_path / "out.json").read_text())
+    assert list(record["cases"]) == list(CASES) and all(case.title in tables for case in CASES.values())
+    reference, fused = (record["cases"]["tpa"]["paths"][path] for path in ("reference", "fused"))
     assert fused["speedup"] == pytest.approx(reference["median_ms"] / fused["median_ms"])
     assert fused["clips_per_second"] == pytest.approx(2000 / fused["median_ms"])
-    assert reference["gmac_per_clip"] > 6 * fused["gmac_per_clip"] > 0
+    assert {(point["clips"], point["steps"]) for point in record["scaling"]} >= {(2, 2), (20, 2), (2, 20)}
+    assert all(ms > 0 and stage in tables for stage, ms in record["breakdown"]["fused"].items())
+    plot(record, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 20_000
 
 
-def test_torch_compile_takes_part_when_asked(capsys):
-    assert main([*SMALLEST, "--compile", "--cases", "position_add"]) == 0
-    assert "| compiled " in capsys.readouterr().out
+def test_the_compiled_rivals_take_part_when_asked(capsys, monkeypatch):
+    compile_, seen = torch.compile, []
+
+    def backend(graph, _):
+        seen.append("gait_kernels" in graph.code)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile_(*args, **kwargs, backend=backend))
+    assert main([*TINY, "--compile", "--cases", "tpa"]) == 0
+    output = capsys.readouterr().out
+    assert "| compiled " in output and "| algebra " in output
+    assert len(seen) >= 2 and not any(seen)
 
 
 def test_16_bits_are_checked_against_fp32(tmp_path):
     options = ["--precision", "bf16", "--cases", "cross_attention", "--json", str(tmp_path / "out.json")]
-    assert main(SMALLEST + options) == 0
+    assert main(TINY + options) == 0
     paths = json.loads((tmp_path / "out.json").read_text())["cases"]["cross_attention"]["paths"]
     assert all(1e-4 < path["relative_error"] < 2e-2 for path in paths.values())
 
 
-def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
-    add = gait_kernels.add_position
-    monkeypatch.setattr(gait_kernels, "add_position", lambda *arguments: 1.1 * add(*arguments))
-    assert main([*SMALLEST, "--cases", "position_add"]) == 1
+@pytest.mark.parametrize("options", [["--cases", "tpa"], ["--sections", "scaling"]])
+def test_a_wrong_result_is_not_timed(monkeypatch, capsys, options):
+    right = gait_kernels.open_streams
+    monkeypatch.setattr(
+        gait_kernels, "open_streams", lambda x, *args, **kwargs: right(2 * x, *args, **kwargs)
+    )
+    assert main(TINY + options) == 1
     output = capsys.readouterr()
-    assert "fused is wrong" in output.err and "Median" not in output.out
+    assert "fused is wrong" in output.err and " ms" not in output.out
 
 
 def test_the_interpreter_is_not_timed(monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert main(SMALLEST) == 1
+    assert main(TINY) == 1
     assert "not a speed" in capsys.readouterr().err
+
+
+def test_a_section_that_cannot_run_says_why(capsys):
+    assert main([*TINY, "--device", "cpu", "--sections", "sweep"]) == 1
+    assert "section sweep cannot run: the fused path is PyTorch operations" in capsys.readouterr().err
 
 
 def test_peak_memory_counts_what_is_held_at_once():

@@ -50,7 +50,8 @@ def test_train_and_eval_through_triton(tmp_path, walkers, config, triton_device,
         walkers, tmp_path / "data", ignore=shutil.ignore_patterns("0[05][47]", "1??", "nm-02")
     )
     common = ["--data", data, "--fused"]
-    assert gaitformer("train", "--config", config, "--out", tmp_path / "run", "--steps", 1, *common) == 0
+    short = ["--steps", 1, "--batch.frames", 2, "--test_frames", 2]
+    assert gaitformer("train", "--config", config, "--out", tmp_path / "run", *short, *common) == 0
     assert gaitformer("eval", tmp_path / "run", "--subjects", "005", *common) == 0
     output = capsys.readouterr().out
     assert output.count("Path: fused, Triton kernels") == 2 and "agrees with the reference" in output

@@ -1,0 +1,176 @@
+"""Markdown tables from the benchmark's JSON, for the terminal and for docs/benchmarks.md."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def _table(header: Sequence[str], body: Iterable[Sequence[str]]) -> str:
+    """Padded, to read well in a terminal too."""
+    rows = [header, *body]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def _ms(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _share(part: float, whole: float | None) -> str:
+    return "-" if whole is None else f"{100 * part / whole:.0f}%"
+
+
+def _machine(record: Record) -> str:
+    machine, ceilings = record["machine"], record.get("ceilings", {})
+    versions = "".join(f", {name} {machine[name]}" for name in ("torch", "triton") if machine[name])
+    text = (
+        f"{machine['device']}, {machine['threads']} threads{versions}, {record['precision']}. "
+        f"Whole model: `{record['preset']}`. Fused path: {machine['fused_path']}."
+    )
+    if ceilings.get("copy_gb_per_second"):
+        text += (
+            f"\nCeilings in the same run: a copy moves {ceilings['copy_gb_per_second']:,.0f} GB/s, "
+            f"and a large matmul does {ceilings['gmac_per_second']:,.0f} GMAC/s."
+        )
+    return text
+
+
+def _cases(record: Record) -> str:
+    rows, losses = [], []
+    for case in record["cases"].values():
+        for index, (path, result) in enumerate(paths := case["paths"].items()):
+            rate = result["gmac_per_clip"] * result["clips_per_second"]
+            rows.append(
+                [
+                    *(["", ""] if index else [case["title"], str(case["clips"])]),
+                    path,
+                    _ms(result["median_ms"]),
+                    "-".join(map(_ms, result["quartiles_ms"])),
+                    f"{result['speedup']:.2f}x",
+                    f"{result['clips_per_second']:,.1f}",
+                    f"{result['peak_mib']:,.0f}",
+                    f"{result['gmac_per_clip']:.3f}",
+                    _share(rate, record["ceilings"]["gmac_per_second"]),
+                ]
+            )
+        time, rival = min((result["median_ms"], path) for path, result in paths if "fused" not in path)
+        if (ratio := time / case["paths"]["fused"]["median_ms"]) < 1:
+            losses.append(f"- {case['title']}: {ratio:.2f}x of `{rival}`")
+    header = "Case,Clips,Path,Median ms,Quartiles,Speed-up,Clips/s,Peak MiB,GMAC/clip,Of matmul".split(",")  # noqa: SIM905
+    verdict = (
+        "\n".join(["Where `fused` loses to its fastest rival:\n", *losses])
+        if losses
+        else "`fused` loses no case."
+    )
+    return f"{_table(header, rows)}\n\n{verdict}"
+
+
+def _breakdown(record: Record) -> str:
+    reference, fused = (record["breakdown"][path] for path in ("reference", "fused"))
+    rows = [
+        [stage, _ms(ms), _ms(fused[stage]), f"{ms / fused[stage]:.2f}x"] for stage, ms in reference.items()
+    ]
+    return _table(["Stage", "Reference ms", "Fused ms", "Speed-up"], rows)
+
+
+def _scaling(record: Record) -> str:
+    rows = []
+    for point in sorted(record["scaling"], key=lambda point: (point["case"], point["steps"], point["clips"])):
+        paths = [point["paths"].get(path) for path in ("reference", "fused")]
+        times = [_ms(path["median_ms"]) if path else "out of memory" for path in paths]
+        peaks = [f"{path['peak_mib']:,.0f}" if path else "-" for path in paths]
+        speedup = f"{paths[0]['median_ms'] / paths[1]['median_ms']:.2f}x" if all(paths) else "-"
+        times[1] = times[1] if paths[0] else "-"
+        rows.append([point["case"], str(point["clips"]), str(point["steps"]), *times, speedup, *peaks])
+    return _table(
+        ["Case", "Clips", "T", "Reference ms", "Fused ms", "Speed-up", "Reference MiB", "Fused MiB"], rows
+    )
+
+
+def _counts(record: Record) -> str:
+    counts = record["counts"]
+    reference, fused = counts["reference"], counts["fused"]
+    names = {
+        "launches": "Launches",
+        "triton_launches": "of them in Triton",
+        "bytes": "GB read and written",
+        "convolution_bytes": "of them by convolutions",
+        "saved_bytes": "GB saved for the backward",
+        "peak_bytes": "GB held at the peak",
+    }
+    rows = [
+        [
+            title,
+            *(f"{path[key] / 1e9:.2f}" if "bytes" in key else str(path[key]) for path in (reference, fused)),
+            _share(fused[key], reference[key] or None),
+        ]
+        for key, title in names.items()
+    ]
+    return _table(
+        [f"One step of {counts['clips']} clips in bf16, counted", "Reference", "Fused", "Share"], rows
+    )
+
+
+def _kernel_rows(rows: list[Record], more: Callable[[Record], list[str]]) -> Iterable[list[str]]:
+    for index, row in enumerate(rows):
+        work = "" if index and rows[index - 1]["work"] == row["work"] else row["work"]
+        yield [
+            work,
+            f"`{row['kernel']}`",
+            f"{row['bytes'] / 1e6:,.1f}",
+            f"{row['macs'] / 1e6:,.0f}",
+            *more(row),
+        ]
+
+
+def _counted_kernels(record: Record) -> str:
+    header = [f"Work, {record['counts']['clips']} clips in bf16", "Kernel", "MB", "MMAC"]
+    return _table(header, _kernel_rows(record["counts"]["kernels"], lambda _: []))
+
+
+def _kernels(record: Record) -> str:
+    def speeds(row: Record) -> list[str]:
+        if row["ms"] is None:
+            return ["-"] * 4
+        bandwidth, rate = row["bytes"] / row["ms"] / 1e6, row["macs"] / row["ms"] / 1e6
+        copy, matmul = (record["ceilings"][name] for name in ("copy_gb_per_second", "gmac_per_second"))
+        return [_ms(row["ms"]), f"{bandwidth:,.0f}", _share(bandwidth, copy), _share(rate, matmul)]
+
+    header = ["Work", "Kernel", "MB", "MMAC", "ms", "GB/s", "Of copy", "Of matmul"]
+    return _table(header, _kernel_rows(record["kernels"], speeds))
+
+
+def _sweep(record: Record) -> str:
+    rows = []
+    for shipped in (trial for trial in record["sweep"] if trial["shipped"]):
+        trials = [trial for trial in record["sweep"] if trial["family"] == shipped["family"]]
+        best = min(
+            (trial for trial in trials if trial.get("ms")), key=lambda trial: trial["ms"], default=shipped
+        )
+        cells = [
+            (f"Setting({trial['tile']}, {trial['warps']})", _ms(trial["ms"])) for trial in (shipped, best)
+        ]
+        rows.append(
+            [shipped["family"], *cells[0], *cells[1], str(sum("failure" in trial for trial in trials))]
+        )
+    return _table(["Family", "Shipped", "ms", "Fastest", "ms", "Failed"], rows)
+
+
+# Each table's name, the part of the record that it needs, and what writes it.
+TABLES: dict[str, tuple[str, Callable[[Record], str]]] = {
+    "machine": ("machine", _machine),
+    "cases": ("cases", _cases),
+    "breakdown": ("breakdown", _breakdown),
+    "scaling": ("scaling", _scaling),
+    "kernels": ("kernels", _kernels),
+    "sweep": ("sweep", _sweep),
+    "counts": ("counts", _counts),
+    "counted kernels": ("counts", _counted_kernels),
+}
+
+
+def format_tables(record: Record, names: Iterable[str] = TABLES) -> str:
+    """Those of the tables for which the record has results."""
+    return "\n\n".join(TABLES[name][1](record) for name in names if record.get(TABLES[name][0]))
