@@ -69,9 +69,10 @@ def _in_triton(
 ) -> Streams:  # fmt: skip
     windows = trend_windows(frame_numbers, table.shape[0], lengths)
     needs_slots = torch.is_grad_enabled() and (frames.requires_grad or table.requires_grad)
-    centred, means, trend, *slots = prepare(
+    centred, means, trend, *others = prepare(
         frames, table, frame_numbers, windows, lengths, tokens, heads, blocks if needs_slots else 0
     )
+    slots = list(others)  # torch 2.11 traces `others` as a tuple
 
     def attend_once(queries: Tensor) -> Tensor:
         own = [slots.pop(0) if needs_slots else None for _ in range(3)]
