@@ -69,5 +69,6 @@ class Backbone(nn.Module):
             for depth, layer in enumerate(stage)
         ]
 
-    def fold(self, dtype: torch.dtype) -> list[FoldedLayer]:
-        return [fold_layer(*layer, dtype) for layer in self.layers()]
+    def fold(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> list[FoldedLayer]:
+        """`shapes` are those of the convolutions' outputs."""
+        return [fold_layer(*layer, shapes[index][1:], dtype) for index, layer in enumerate(self.layers())]

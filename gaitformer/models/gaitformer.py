@@ -73,7 +73,8 @@ class GaitFormer(nn.Module):
         if not self.fused:
             return None
         return InferenceWeights(
-            self.backbone.fold(compute_dtype(self.head.projection)), self.tpa.fused_weights()
+            self.backbone.fold(self.config.map_shapes, compute_dtype(self.head.projection)),
+            self.tpa.fused_weights(),
         )
 
     def _infer(

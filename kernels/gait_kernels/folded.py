@@ -12,6 +12,7 @@ from gait_kernels.batch_norm.op import Normalization, bias_coefficients
 from gait_kernels.horizontal_pool import op as horizontal_pool
 from gait_kernels.maps import SLOPE, to_maps, to_pixels
 from gait_kernels.norm_activation import op as norm_activation
+from gait_kernels.winograd import Winograd, pays_off, transform
 
 
 class FoldedLayer(NamedTuple):
@@ -22,21 +23,26 @@ class FoldedLayer(NamedTuple):
     coefficients: Tensor  # the bias, as the kernels take it
     stride: tuple[int, ...]
     pool: bool
+    winograd: Winograd | None  # the weight again, where that is quicker on a CPU
 
     def convolve(self, maps: Tensor, bias: Tensor | None) -> Tensor:
         return F.conv2d(maps, self.weight, bias, self.stride, self.weight.shape[2] // 2)
 
 
 @torch.no_grad()
-def fold_layer(conv: nn.Conv2d, norm: Any, pool: bool, dtype: torch.dtype) -> FoldedLayer:
-    """`conv` has no bias, and is padded by half its size. The norm's running statistics apply."""
+def fold_layer(
+    conv: nn.Conv2d, norm: Any, pool: bool, size: Sequence[int], dtype: torch.dtype
+) -> FoldedLayer:
+    """`conv` has no bias, and is padded by half its width; `size` is its output's height and width."""
     wide = torch.promote_types(dtype, torch.float32)
     scale = norm.weight.to(wide) * (norm.running_var.to(wide) + norm.eps).rsqrt()
     weight = (
         (conv.weight * scale[:, None, None, None]).to(dtype).contiguous(memory_format=torch.channels_last)
     )
     bias = norm.bias - norm.running_mean * scale
-    return FoldedLayer(weight, bias.to(dtype), bias_coefficients(bias), conv.stride, pool)
+    quicker = conv.stride == (1, 1) and pays_off(weight, *size) and not torch.compiler.is_compiling()
+    winograd = transform(weight, *size) if quicker else None
+    return FoldedLayer(weight, bias.to(dtype), bias_coefficients(bias), conv.stride, pool, winograd)
 
 
 @torch.no_grad()
@@ -57,7 +63,10 @@ def _in_triton(maps: Tensor, layers: Sequence[FoldedLayer], steps: int, bands: S
 def _in_pytorch(maps: Tensor, layers: Sequence[FoldedLayer], steps: int, bands: Sequence[int]) -> Tensor:
     """Pools come before the activation, without indices, and all bands from one pass over each row."""
     for layer in layers:
-        maps = layer.convolve(maps, layer.bias)
+        if layer.winograd is None:
+            maps = layer.convolve(maps, layer.bias)
+        else:
+            maps = layer.winograd.convolve(maps).add_(layer.bias[:, None, None])
         if layer.pool:
             pixels = to_pixels(maps)[:, : maps.shape[2] // 2 * 2, : maps.shape[3] // 2 * 2]
             pairs = torch.maximum(pixels[:, ::2], pixels[:, 1::2])

@@ -124,8 +124,8 @@ def test_the_tolerance_rejects_a_slightly_wrong_result(triton_device, name):
 
 @pytest.mark.parametrize("path", [nullcontext, without_triton])
 def test_folded_layers_give_what_their_modules_do(triton_device, path):
-    convs = [nn.Conv2d(1, 6, 5, 2, 2, bias=False), nn.Conv2d(6, 9, 3, 1, 1, bias=False)]
-    norms = [nn.BatchNorm2d(6).eval(), nn.BatchNorm2d(9).eval()]
+    convs = [nn.Conv2d(1, 64, 5, 2, 2, bias=False), nn.Conv2d(64, 130, 3, 1, 1, bias=False)]
+    norms = [nn.BatchNorm2d(64).eval(), nn.BatchNorm2d(130).eval()]
     for norm in norms:
         norm.weight.data.normal_(), norm.bias.data.normal_(), norm.running_mean.normal_()
         norm.running_var.uniform_(0.1, 3)
@@ -134,6 +134,10 @@ def test_folded_layers_give_what_their_modules_do(triton_device, path):
     )
     frames = torch.randn(4, 1, 18, 14, device=triton_device)
     expected = reference.pool_bands(plain.to(triton_device)(frames), 2, [4, 1])
-    layers = [fold_layer(*layer, torch.float32) for layer in zip(convs, norms, (True, False), strict=True)]
+    layers = [
+        fold_layer(*layer, torch.float32)
+        for layer in zip(convs, norms, (True, False), [(9, 7), (4, 3)], strict=True)
+    ]
+    assert (layers[1].winograd is not None) == (triton_device.type == "cpu")
     with path():
         assert relative_error(encode_folded(frames, layers, 2, [4, 1]), expected) < 1e-6
