@@ -25,7 +25,7 @@ from bench.tables import format_tables
 from bench.timing import measure_ceilings
 from bench.work import Setup
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
-from gaitformer.cli.options import Parser, add_device, positive, prepare_json_target
+from gaitformer.cli.options import Parser, add_device, positive, prepare_target
 from gaitformer.configs.files import load_config
 from gaitformer.devices import DTYPES, pick_device, pick_precision
 from gaitformer.errors import GaitFormerError, InputError
@@ -81,6 +81,8 @@ def make_setup(args: Namespace) -> Setup:
 def choose_sections(args: Namespace, device: torch.device) -> list[str]:
     missing = dict.fromkeys(RUN_TRITON, f"the fused path is {describe_backend(device)}")
     missing = {} if uses_triton(device) else missing
+    if sys.platform != "linux":
+        missing["data"] = "it reads its memory from /proc"
     if find_spec("triton") is None:
         missing["counts"] = "triton is not installed"
     sections = args.sections or (
@@ -99,9 +101,11 @@ def run(args: Namespace) -> None:
     setup = make_setup(args)
     sections = choose_sections(args, setup.device)
     compiling = not args.quick if args.compile is None else args.compile
-    plan = Plan(setup, args.cases or list(CASES), compiling, args.repeats or (3 if args.quick else 9))
+    plan = Plan(
+        setup, args.cases or list(CASES), compiling, args.repeats or (3 if args.quick else 9), args.tiny
+    )
     if args.json:
-        prepare_json_target(args.json)
+        prepare_target(args.json, ".json")
     torch.backends.cudnn.benchmark = True
 
     record: dict[str, Any] = {

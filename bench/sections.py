@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bench import breakdown, counts, launches, scaling
+from bench import breakdown, counts, data, launches, scaling
 from bench.cases import CASES
 from bench.measure import measure_case
 from bench.work import EAGER, Setup
@@ -17,6 +17,7 @@ class Plan:
     cases: list[str]
     compiling: bool
     repeats: int
+    tiny: bool
 
 
 def _cases(plan: Plan) -> Iterator[Any]:
@@ -53,6 +54,7 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Any]]] = {
     "breakdown": _breakdown,
     "counts": _counts,
     "scaling": lambda plan: _so_far(scaling.scale(plan.setup, min(plan.repeats, 3))),
+    "data": lambda plan: _so_far(data.measure_data(plan.tiny)),
     "sweep": lambda plan: iter([launches.sweep(plan.setup)]),
 }
 RUN_TRITON = ("kernels", "sweep")

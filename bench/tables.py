@@ -158,6 +158,12 @@ def _sweep(record: Record) -> str:
     return _table(["Family", "Shipped", "ms", "Fastest", "ms", "Failed"], rows)
 
 
+def _data(record: Record) -> str:
+    return _table(
+        ["What", "Measured"], ([row["what"], f"{_ms(row['value'])} {row['unit']}"] for row in record["data"])
+    )
+
+
 # Each table's name, the part of the record that it needs, and what writes it.
 TABLES: dict[str, tuple[str, Callable[[Record], str]]] = {
     "machine": ("machine", _machine),
@@ -166,6 +172,7 @@ TABLES: dict[str, tuple[str, Callable[[Record], str]]] = {
     "scaling": ("scaling", _scaling),
     "kernels": ("kernels", _kernels),
     "sweep": ("sweep", _sweep),
+    "data": ("data", _data),
     "counts": ("counts", _counts),
     "counted kernels": ("counts", _counted_kernels),
 }

@@ -4,17 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gaitformer.data.reading import read_sequence
     from gaitformer.models.embedder import Embedder
     from gaitformer.models.gaitformer import build_model
     from gaitformer.models.tpa import TPA
 
-__all__ = ["TPA", "Embedder", "build_model"]
+__all__ = ["TPA", "Embedder", "build_model", "read_sequence"]
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {
     "TPA": "gaitformer.models.tpa",
     "Embedder": "gaitformer.models.embedder",
     "build_model": "gaitformer.models.gaitformer",
+    "read_sequence": "gaitformer.data.reading",
 }
 
 

@@ -1,6 +1,7 @@
 """Terminal output. Nothing printed here is read as markup, so paths and names stay as they are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -22,6 +23,15 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
     )
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         yield from progress.track(items)
+
+
+@contextmanager
+def counting(description: str) -> Iterator[Callable[[int], None]]:
+    """Show a count whose end is not known. It gives the function that sets it."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.completed:,}")
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(description, total=None)
+        yield lambda count: progress.update(task, completed=count)
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """A run folder: config.yaml, model.safetensors and TensorBoard's logs/."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,13 @@ from safetensors.torch import save
 
 from gaitformer.configs.files import dump_config, load_config
 from gaitformer.configs.schema import Config
+from gaitformer.data.partitions import Partition
 from gaitformer.errors import InputError
+from gaitformer.files import write_atomically
 from gaitformer.models.gaitformer import GaitFormer
 
 FORMAT_VERSION = "1"  # of the whole folder; it is kept in the weights' metadata
-CONFIG, WEIGHTS, LOGS = "config.yaml", "model.safetensors", "logs"
+CONFIG, WEIGHTS, LOGS, PARTITION = "config.yaml", "model.safetensors", "logs", "partition.json"
 
 
 @dataclass(frozen=True)
@@ -32,26 +35,20 @@ def check_unused(folder: Path) -> None:
             raise InputError(f"{folder} already holds a run ({name}); choose another folder")
 
 
-def create_run(folder: Path, config: Config) -> None:
+def create_run(folder: Path, config: Config, partition: Partition | None = None) -> None:
     """Claim `folder` by writing the resolved config. Of two jobs that race for it, one fails."""
     check_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / CONFIG).open("x", encoding="utf-8") as file:
         file.write(dump_config(config))
+    if partition and config.split.partition:
+        write_atomically(folder / PARTITION, json.dumps(partition.to_json(), indent=1).encode())
 
 
 def save_weights(folder: Path, model: GaitFormer, step: int) -> None:
     """Replace the weights atomically: a failed save leaves the earlier ones."""
     content = save(model.state_dict(), metadata={"format_version": FORMAT_VERSION, "step": str(step)})
-    partial = folder / f"{WEIGHTS}.partial"
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(folder / WEIGHTS)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(folder / WEIGHTS, content)
 
 
 def load_run(folder: Path, fused: bool = False) -> Run:

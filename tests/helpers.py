@@ -1,5 +1,9 @@
+import re
+
+from gaitformer.cli.main import main
 from gaitformer.configs.files import load_config
-from gaitformer.data.tree import find_entries, read_entries
+from gaitformer.configs.schema import subject_numbers
+from gaitformer.data.datasets import open_dataset
 
 TINY_SETTINGS = {
     "steps": "4",
@@ -17,6 +21,14 @@ TINY_SETTINGS = {
     "batch.sequences": "2",
     "batch.frames": "6",
 }
+# Options that make any preset tiny, and leave its split alone.
+_SHRUNK = {name: value for name, value in TINY_SETTINGS.items() if not re.match("split|model.classes", name)}
+SHRINK = [
+    f"--{name}={value}"
+    for name, value in (
+        _SHRUNK | {"steps": 2, "test_frames": 3, "model.stem_stride": 2, "model.blocks": 1}
+    ).items()
+]
 
 
 def tiny_config(**overrides):
@@ -26,7 +38,18 @@ def tiny_config(**overrides):
 
 
 def read_subjects(root, subjects):
-    return read_entries(find_entries(root, subjects, "wanted"))[0]
+    wanted = subject_numbers(subjects)
+    with open_dataset(root) as dataset:
+        return dataset.read(
+            [index for index, label in enumerate(dataset.labels) if int(label.subject) in wanted]
+        )
+
+
+def gaitformer(*arguments):
+    try:
+        return main(list(map(str, arguments)))
+    except SystemExit as stop:
+        return stop.code
 
 
 def relative_error(got, expected):

@@ -6,14 +6,21 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def run_python(*arguments, **environment):
-    """Run Python in a new process that sees this checkout, and require success."""
+def start_python(*arguments, **environment):
+    """Start Python in a new process that sees this checkout."""
     path = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    result = subprocess.run(
+    return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": path} | environment,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
+
+
+def run_python(*arguments, **environment):
+    """And require success."""
+    process = start_python(*arguments, **environment)
+    stdout, stderr = process.communicate()
+    assert process.returncode == 0, stdout + stderr
+    return subprocess.CompletedProcess(process.args, 0, stdout, stderr)

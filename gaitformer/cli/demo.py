@@ -29,13 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from gaitformer.console import console, track
-    from gaitformer.data.loading import load_sequences
-    from gaitformer.data.tree import find_entries
+    from gaitformer.data.datasets import load_sequences, open_dataset
+    from gaitformer.data.splits import choose_split, select
     from gaitformer.data.walkers import write_walkers
     from gaitformer.devices import pick_device
     from gaitformer.evaluation.embed import embed_sequences
-    from gaitformer.evaluation.protocol import score_views
-    from gaitformer.evaluation.report import format_score, format_table
+    from gaitformer.evaluation.protocols import score
+    from gaitformer.evaluation.report import format_score
     from gaitformer.runs import check_unused
     from gaitformer.training.loop import initial_model, train
 
@@ -47,24 +47,28 @@ def run(args: Namespace) -> None:
     if data.exists():
         raise InputError(f"{data} already exists; choose another folder")
 
-    console.print(f"Rendering synthetic walkers into {data}")
+    console.print(f"Rendering synthetic walkers into {data}, laid out like CASIA-B")
     for subject in track(sorted(subject_numbers(f"{config.split.train},{config.split.test}")), "Rendering"):
         write_walkers(data, subject)
-    seen, unseen = (
-        load_sequences(find_entries(data, subjects, role), subjects, role)
-        for subjects, role in ((config.split.train, "training"), (config.split.test, "test"))
-    )
+    with open_dataset(data) as dataset:
+        split = choose_split(dataset.name, dataset.labels, config.split, None)
+        seen, unseen = (
+            load_sequences(dataset, select(dataset.labels, split, role, data), subjects, role)
+            for subjects, role in ((split.train, "training"), (split.test, "test"))
+        )
+    labels = [sequence.label for sequence in unseen]
     models = initial_model(config, fused=True).to(device), train(config, seen, out, fused=True, device=device)
     before, after = (
-        score_views(embed_sequences(model, unseen, config.test_frames), unseen) for model in models
+        score(dataset.name, embed_sequences(model, unseen, config.test_frames), labels, split)
+        for model in models
     )
 
     people = len(subject_numbers(config.split.test))
-    console.print(f"\n{format_table(after)}\n")
+    console.print(f"\n{after.text}\n")
     console.print(
         f"Synthetic rank-1 (%) on {people} unseen people, across views (chance is {100 / people:.0f}):"
     )
-    for label, grids in (("before training", before), ("after training", after)):
-        scores = "  ".join(f"{name} {format_score(grid.score()):>5}" for name, grid in grids.items())
+    for label, report in (("before training", before), ("after training", after)):
+        scores = "  ".join(f"{name} {format_score(value):>5}" for name, value in report.json["rank1"].items())
         console.print(f"  {label:<16} {scores}")
     console.print(f"\nNext: {shlex.join(['gaitformer', 'eval', str(out), '--data', str(data), '--fused'])}")

@@ -1,23 +1,31 @@
-"""Score a run by CASIA-B's protocol: rank-1 by view and condition.
+"""Score a run on a dataset's test subjects, by that dataset's protocol.
 
 example:
-  gaitformer eval runs/small --data CASIA-B-pkl --fused --json results.json
+  gaitformer eval runs/small --data data/casia-b --fused --json results.json
 """
 
-import json
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gaitformer.cli.options import add_data_and_path, positive, prepare_json_target
+from gaitformer.cli import results
+from gaitformer.cli.options import add_data_and_path, add_dataset, add_partition, positive
+from gaitformer.configs.schema import SplitConfig
+from gaitformer.errors import InputError
+
+if TYPE_CHECKING:
+    from gaitformer.data.datasets import Dataset
+    from gaitformer.data.partitions import Partition
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder that `gaitformer train` wrote")
     add_data_and_path(parser)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_dataset(parser)
+    add_partition(parser)
+    results.add_arguments(parser)
     parser.add_argument(
-        "--subjects", metavar="RANGES", help="such as 075-100 (default: the run's split.test)"
+        "--embeddings", type=Path, metavar="FILE.npz", help="also write the embeddings, for `score`"
     )
     parser.add_argument(
         "--all-frames", action="store_true", help="take every frame, not the segments' centres"
@@ -28,37 +36,71 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="sequences at a time (default: 64 on a GPU, 4 on a CPU)",
     )
+    parser.add_argument("--no-distractors", action="store_true", help="GREW: leave out its distractors")
+    parser.add_argument(
+        "--other-people",
+        action="store_true",
+        help="the data's subjects only share their names with the run's",
+    )
+
+
+def choose_test_subjects(args: Namespace, dataset: "Dataset", trained: SplitConfig) -> "Partition":
+    """The run's own split if it fits the data, else the data's. The run's training subjects are refused."""
+    from gaitformer.data.sequence import subject_id
+    from gaitformer.data.splits import choose_split, subjects_of, testing_on
+
+    present, own = subjects_of(dataset.labels), choose_split(trained.dataset, [], trained, None)
+    related = not args.other_people and (
+        dataset.name == trained.dataset or "custom" in (dataset.name, trained.dataset)
+    )
+    if (
+        related
+        and dataset.name == trained.dataset
+        and not args.partition
+        and (present & own.test or args.subjects)
+    ):
+        partition = own
+    else:
+        everyone = dataset.name == "custom" and not (args.partition or dataset.partition)
+        config = SplitConfig(partition=str(args.partition or ""), test_share=1.0 if everyone else None)
+        partition = choose_split(dataset.name, dataset.labels, config, dataset.partition)
+    partition = testing_on(partition, args.subjects) if args.subjects else partition
+    if related and (shared := partition.test & own.train & present):
+        name = min(label.subject for label in dataset.labels if subject_id(label.subject) in shared)
+        raise InputError(
+            f"subject {name} is among both the run's training subjects and the test subjects "
+            f"({partition.origin}); if they only share a name, add --other-people"
+        )
+    return partition
 
 
 def run(args: Namespace) -> None:
     from gaitformer.console import console
-    from gaitformer.data.loading import load_sequences
-    from gaitformer.data.tree import find_entries
+    from gaitformer.data.datasets import load_sequences, open_dataset
+    from gaitformer.data.layouts import DISTRACTOR, PROBE
+    from gaitformer.data.splits import select
     from gaitformer.devices import describe_path, pick_device
     from gaitformer.evaluation.embed import embed_sequences
-    from gaitformer.evaluation.protocol import check_scorable, score_views
-    from gaitformer.evaluation.report import format_table, to_json
+    from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
     from gaitformer.runs import load_run
 
     device = pick_device(args.device)
     saved = load_run(args.run, args.fused)
-    subjects = replace(saved.config.split, test=args.subjects or saved.config.split.test).test
-    entries = find_entries(args.data, subjects, "test")
-    check_scorable(entries)
-    if args.json:
-        prepare_json_target(args.json)
-    sequences = load_sequences(entries, subjects, "test")
+    with open_dataset(args.data, args.dataset, prefer=saved.config.split.dataset) as dataset:
+        partition = choose_test_subjects(args, dataset, saved.config.split)
+        chosen = select(dataset.labels, partition, "test", args.data)
+        if dataset.name == "grew":
+            unused = {PROBE: not (args.submission or args.embeddings), DISTRACTOR: args.no_distractors}
+            chosen = [index for index in chosen if not unused.get(dataset.labels[index].subject)]
+        results.check(args, dataset.name, [dataset.labels[index] for index in chosen], partition)
+        sequences = load_sequences(dataset, chosen, partition.test, "test")
 
     frames = None if args.all_frames else saved.config.test_frames
-    sampling = "all frames" if frames is None else f"{frames} segment centres"
     path = describe_path(args.fused, device, "fp32")
-    console.print(f"{path}\nWeights of step {saved.step:,} of {saved.config.steps:,}; sampling {sampling}.")
-    grids = score_views(
-        embed_sequences(saved.model.to(device), sequences, frames, args.batch_size), sequences
-    )
-    console.print(format_table(grids))
-    if args.json:
-        found = len({sequence.subject for sequence in sequences})
-        method = {"step": saved.step, "sampling": sampling, "path": path, "test_subjects": subjects}
-        counts = {"subjects": found, "sequences": len(sequences)}
-        args.json.write_text(json.dumps(to_json(grids) | method | counts, indent=2) + "\n", encoding="utf-8")
+    console.print(f"{path}\nWeights of step {saved.step:,} of {saved.config.steps:,}.")
+    values = embed_sequences(saved.model.to(device), sequences, frames, args.batch_size)
+    sampling = "all frames" if frames is None else f"{frames} segment centres"
+    embeddings = Embeddings(values, [sequence.label for sequence in sequences], sampling)
+    if args.embeddings:
+        write_embeddings(args.embeddings, embeddings)
+    results.publish(args, dataset.name, embeddings, partition, device, {"step": saved.step, "path": path})

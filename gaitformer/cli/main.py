@@ -7,12 +7,12 @@ import sys
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
-from gaitformer.cli import demo, evaluate, train
+from gaitformer.cli import demo, evaluate, prepare, score, train
 from gaitformer.cli.options import Parser
 from gaitformer.configs.settings import unknown_setting
 from gaitformer.errors import GaitFormerError
 
-_COMMANDS = {"demo": demo, "train": train, "eval": evaluate}
+_COMMANDS = {"demo": demo, "prepare": prepare, "train": train, "eval": evaluate, "score": score}
 
 
 def build_parser() -> Parser:

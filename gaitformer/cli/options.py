@@ -4,7 +4,10 @@ from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import NoReturn
 
+from gaitformer.configs.schema import DATASETS
 from gaitformer.errors import InputError
+
+_OURS = {"config.yaml": ("partition.json",), "store.json": ("store.json", "index.json", "dropped.csv")}
 
 
 class Parser(ArgumentParser):
@@ -35,7 +38,7 @@ def add_data_and_path(parser: ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="PATH",
-        help="a tree of <subject>/<condition>/<view>/<view>.pkl",
+        help="a store that `gaitformer prepare` wrote, or a source that it takes",
     )
     parser.add_argument(
         "--fused", action="store_true", help="run the fused operations in place of the reference"
@@ -43,8 +46,30 @@ def add_data_and_path(parser: ArgumentParser) -> None:
     add_device(parser)
 
 
-def prepare_json_target(path: Path) -> None:
-    """Fail before the work rather than after it, and never replace anything but earlier JSON."""
-    if path.is_dir() or (path.is_file() and path.suffix.lower() != ".json"):
-        raise InputError(f"{path} exists and is not a .json file, so it is not overwritten")
+def add_dataset(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--dataset",
+        choices=["auto", *DATASETS],
+        default="auto",
+        help="default: recognised from the folders' names",
+    )
+
+
+def add_partition(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--partition",
+        type=Path,
+        metavar="FILE",
+        help="JSON or CSV that lists the training and the test subjects",
+    )
+
+
+def prepare_target(path: Path, suffix: str) -> None:
+    """Fail before the work rather than after it, and never replace a file of another kind."""
+    if path.is_dir() or (path.is_file() and path.suffix.lower() != suffix):
+        raise InputError(f"{path} exists and is not a {suffix} file, so it is not overwritten")
+    if path.exists() and any(
+        (path.parent / name).exists() and path.name in kept for name, kept in _OURS.items()
+    ):
+        raise InputError(f"{path} belongs to a run or a store, so it is not overwritten")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,16 +1,16 @@
-"""Train a model on a CASIA-B pickle tree.
+"""Train a model on a store, or on a source directly.
 
 example:
-  gaitformer train --config casiab-small --data CASIA-B-pkl --out runs/small --fused --optimizer.lr 0.002
+  gaitformer train --config casiab-small --data data/casia-b --out runs/small --fused --optimizer.lr 0.002
 """
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
-from gaitformer.cli.options import add_data_and_path, whole
+from gaitformer.cli.options import add_data_and_path, add_partition, whole
 from gaitformer.configs.files import load_config, preset_names
 from gaitformer.configs.settings import describe_settings
-from gaitformer.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out", type=Path, required=True, metavar="RUN", help="a folder that holds no run yet"
     )
     add_data_and_path(parser)
+    add_partition(parser)
     parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
     parser.add_argument(
         "--workers",
@@ -39,20 +40,34 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     known = describe_settings()
-    config = load_config(args.config, {name: text for name, text in vars(args).items() if name in known})
-    if config.split.dataset != "casia-b":
-        raise InputError(f"only casia-b can be trained; {args.config} is for {config.split.dataset}")
+    overrides = {name: text for name, text in vars(args).items() if name in known}
+    if args.partition:
+        overrides["split.partition"] = str(args.partition)
+    if overrides.keys() & {
+        "split.partition",
+        "split.test_share",
+        "split.seed",
+    }:  # these replace the file's split
+        overrides = dict.fromkeys(["split.partition", "split.train", "split.test"], "") | overrides
+    config = load_config(args.config, overrides)
 
-    from gaitformer.data.loading import load_sequences
-    from gaitformer.data.tree import find_entries
+    from gaitformer.console import console
+    from gaitformer.data.datasets import load_sequences, open_dataset
+    from gaitformer.data.splits import as_settings, choose_split, select
     from gaitformer.devices import pick_device
-    from gaitformer.evaluation.protocol import check_scorable
-    from gaitformer.runs import check_unused
+    from gaitformer.evaluation.protocols import check_scorable
+    from gaitformer.runs import PARTITION, check_unused
     from gaitformer.training.loop import train
 
     check_unused(args.out)
     device = pick_device(args.device)
-    entries = find_entries(args.data, config.split.train, "training")
-    check_scorable(find_entries(args.data, config.split.test, "test"))
-    sequences = load_sequences(entries, config.split.train, "training")
-    train(config, sequences, args.out, args.fused, device, args.compile, args.workers)
+    with open_dataset(args.data, config.split.dataset) as dataset:
+        partition = choose_split(dataset.name, dataset.labels, config.split, dataset.partition)
+        console.print(f"Test subjects: {partition.origin}.")
+        chosen = select(dataset.labels, partition, "training", args.data)
+        if partition.test or dataset.name != "custom":
+            tested = select(dataset.labels, partition, "test", args.data)
+            check_scorable(dataset.name, [dataset.labels[index] for index in tested], partition)
+        sequences = load_sequences(dataset, chosen, partition.train, "training")
+    config = replace(config, split=as_settings(dataset.name, config.split, partition, PARTITION))
+    train(config, sequences, args.out, args.fused, device, args.compile, args.workers, partition)

@@ -11,6 +11,7 @@ model:
   ffn_width: 96
   embedding_dim: 48
 split:
+  dataset: casia-b
   train: 001-048
   test: 049-068
 batch:

@@ -38,7 +38,8 @@ def preset_names() -> list[str]:
 def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> Config:
     """Read a preset or a YAML file, then apply overrides such as {"model.blocks": "4"}.
 
-    A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B.
+    A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B. A path in a file
+    is relative to that file.
     """
     settings = _read(source)
     if (base := settings.pop("base", None)) is not None:
@@ -60,7 +61,10 @@ def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> 
     for name, text in settings.items():
         section, _, key = name.rpartition(".")
         try:
-            (values[section] if section else values)[key] = parser.parse_object({name: text})[name]
+            verbatim = known[name].expected.startswith("text") and isinstance(text, str)
+            (values[section] if section else values)[key] = (
+                text if verbatim else parser.parse_object({name: text})[name]
+            )
         except ArgumentError:
             raise InputError(f"{name} must be {known[name].expected}, got {text!r}") from None
     return Config(**{field.name: _construct(field.type, values[field.name]) for field in fields(Config)})
@@ -86,7 +90,10 @@ def _read(source: str | Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold settings as `name: value`")
-    return _flatten(content)
+    settings = _flatten(content)
+    if (partition := settings.get("split.partition")) and isinstance(partition, str):
+        settings["split.partition"] = str(path.parent / partition)
+    return settings
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from gaitformer.errors import InputError
 
 FRAME_HEIGHT, FRAME_WIDTH = 64, 44
+DATASETS = ("casia-b", "ou-mvlp", "grew", "gait3d", "custom")
 
 
 def _require(section: Any, prefix: str, names: str, low: float, high: float = math.inf) -> None:
@@ -96,24 +97,37 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class SplitConfig:
-    """Who is trained on, and who is tested.
+    """Who is trained on, and who is tested. By default that is the store's split, or the dataset's own.
 
     Args:
-        dataset: The dataset whose protocol applies. Only casia-b can be trained and evaluated.
+        dataset: The dataset, which decides the layout and the protocol. auto recognises it.
         train: Subject numbers to train on, such as 001-062.
         test: Subject numbers to evaluate on.
+        partition: A JSON or CSV file that lists the training and the test subjects.
+        test_share: For own data, the share of subjects to test on (default 0.3).
+        seed: For own data, the seed that chooses those subjects (default 0).
     """
 
-    dataset: Literal["casia-b", "ou-mvlp"] = "casia-b"
-    train: str = "001-074"
-    test: str = "075-124"
+    DEFAULT_TEST_SHARE: ClassVar[float] = 0.3
+
+    dataset: Literal["auto", "casia-b", "ou-mvlp", "grew", "gait3d", "custom"] = "auto"
+    train: str = ""
+    test: str = ""
+    partition: str = ""
+    test_share: float | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
-        if shared := subject_numbers(self.train) & subject_numbers(self.test):
+        train, test = (subject_numbers(side) if side else set() for side in (self.train, self.test))
+        if shared := train & test:
             raise InputError(
                 f"subject {min(shared):03d} is among both the training subjects ({self.train}) "
                 f"and the test subjects ({self.test})"
             )
+        if self.test_share is not None:
+            _require(self, "split.", "test_share", 0, 1)
+        if (self.test_share, self.seed) != (None, None) and (self.partition or self.train or self.test):
+            raise InputError("a seeded share of test subjects cannot go with a partition file or with ranges")
 
 
 @dataclass(frozen=True)

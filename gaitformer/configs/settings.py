@@ -11,6 +11,8 @@ from gaitformer.errors import InputError
 _EXPECTED = {
     int: "a whole number",
     float: "a number such as 0.001",
+    int | None: "a whole number",
+    float | None: "a number such as 0.3",
     str: "text such as 001-074",
     list[int]: "a list such as [16,8]",
     list[list[int]]: "a list of lists such as [[32,32],[64]]",

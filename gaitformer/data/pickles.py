@@ -10,15 +10,14 @@ import pickletools
 import reprlib
 from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gaitformer.data.files import DamagedFile
 from gaitformer.errors import InputError
 
-MAX_FILE_BYTES = 2**28
 _MAX_OPCODES = 200  # one array takes under 100
 
 _ARRAY_NAMES = {
@@ -48,18 +47,15 @@ class _Recorder(pickle.Unpickler):
         return lambda *arguments: _Call(name, arguments)
 
 
-def read_array(path: Path) -> NDArray[np.uint8]:
+def unpickle_array(content: bytes) -> NDArray[np.uint8]:
     """The uint8 or bool array in a pickle of any protocol, as uint8."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB for one sequence")
-        content = path.read_bytes()
         _check_opcodes(content)
         return _build(_Recorder(io.BytesIO(content), encoding="latin1").load())
-    except (InputError, OSError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    except InputError:
+        raise
     except Exception:  # a damaged pickle can raise nearly anything
-        raise InputError(f"{path}: truncated, corrupt or not a pickle") from None
+        raise DamagedFile("truncated, corrupt or not a pickle") from None
 
 
 def _check_opcodes(content: bytes) -> None:

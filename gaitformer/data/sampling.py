@@ -55,7 +55,7 @@ class BatchSampler:
     def __init__(self, sequences: list[Sequence], config: BatchConfig) -> None:
         by_subject: dict[str, list[Sequence]] = {}
         for sequence in sequences:
-            by_subject.setdefault(sequence.subject, []).append(sequence)
+            by_subject.setdefault(sequence.label.subject, []).append(sequence)
         self.config = config
         self.classes = [by_subject[subject] for subject in sorted(by_subject)]
         if len(self.classes) < config.subjects:

@@ -141,3 +141,14 @@ def _rasterise(capsules: list[Capsule], view: float) -> NDArray[np.uint8]:
         canvas.reshape(-1, width), (FRAME_WIDTH, len(ends) * FRAME_HEIGHT), interpolation=cv2.INTER_AREA
     )
     return np.asarray(small, np.uint8).reshape(-1, FRAME_HEIGHT, FRAME_WIDTH)
+
+
+def film(walk: NDArray[np.uint8], size: tuple[int, int] = (240, 320)) -> NDArray[np.uint8]:
+    """An aligned walk as a camera's masks: 0 or 255, half the picture's height, and moving across."""
+    height, width = size[0] // 2, size[0] // 2 * FRAME_WIDTH // FRAME_HEIGHT
+    masks = np.zeros((len(walk), *size), np.uint8)
+    for mask, frame, left in zip(
+        masks, walk, np.linspace(0, size[1] - width, len(walk), dtype=int), strict=True
+    ):
+        mask[height // 2 :, left:][:height, :width] = 255 * (cv2.resize(frame, (width, height)) > 127)
+    return masks

@@ -1,1 +1,1 @@
-"""Embedding, distances, the CASIA-B protocol and its report."""
+"""Embedding, distances, the protocols and their reports."""

@@ -1,54 +1,47 @@
-"""Presents view grids as the paper's table (Table 9) and as JSON."""
+"""A protocol's results, for the terminal, JSON and CSV."""
 
-from dataclasses import asdict
+import json
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from gaitformer.evaluation.protocol import ViewGrid
+from gaitformer.files import csv_bytes, write_atomically
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    text: str
+    json: dict[str, Any]
+    rows: list[dict[str, Any]]
+    headline: float | None  # one rank-1 figure, to compare models by
+
+    def write(self, method: dict[str, Any], json_path: Path | None, csv_path: Path | None) -> None:
+        """`method` has the protocol, the sampling and the counts. Every row of the CSV repeats it."""
+        if json_path:
+            content = {"format_version": FORMAT_VERSION} | method | self.json
+            write_atomically(json_path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        if csv_path:
+            rows = [row | method for row in self.rows]
+            write_atomically(csv_path, csv_bytes([list(rows[0]), *(row.values() for row in rows)]))
 
 
 def format_score(score: float | None) -> str:
     return "-" if score is None else f"{score:.1f}"
 
 
-def format_table(grids: dict[str, ViewGrid]) -> str:
+def format_columns(rows: list[list[str]]) -> str:
     """Plain columns of a fixed width, which a narrow terminal or a log file cannot cut short."""
-    views = sorted({view for grid in grids.values() for view in grid.cells})
-    rows = [["Probe", *views, "Mean"]]
-    for name, grid in grids.items():
-        rows.append(
-            [name, *(format_score(grid.view_score(view)) for view in views), format_score(grid.score())]
-        )
-    lines = ["Rank-1 (%) by probe view, identical views excluded"]
-    lines += [f"{label:<5}" + "".join(f" {cell:>5}" for cell in cells) for label, *cells in rows]
-    if invalid := sum(_searches(grid)["invalid"] for grid in grids.values()):
-        means = ", ".join(
-            f"{name} {format_score(grid.score(valid_only=True))}" for name, grid in grids.items()
-        )
-        lines.append(
-            f"{invalid} searches count as misses: their subject has no gallery sequence at that view."
-        )
-        lines.append(f"Without them: {means}")
-    if all(grid.score() is None for grid in grids.values()):
-        lines.append("There is no score, because no probe has a gallery at another view.")
-    return "\n".join(lines)
+    first, *widths = (max(5, *map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(" ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
 
 
-def to_json(grids: dict[str, ViewGrid]) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "protocol": "casia-b",
-        "rank1": {name: grid.score() for name, grid in grids.items()},
-        "rank1_without_invalid": {name: grid.score(valid_only=True) for name, grid in grids.items()},
-        "rank1_by_view": {
-            name: {view: grid.view_score(view) for view in grid.cells} for name, grid in grids.items()
-        },
-        "searches": {name: _searches(grid) for name, grid in grids.items()},
-        "cells": {name: asdict(grid)["cells"] for name, grid in grids.items()},
-    }
-
-
-def _searches(grid: ViewGrid) -> dict[str, int]:
-    cells = [cell for view in grid.cells for cell in grid.cross_view_cells(view)]
-    return {"total": sum(cell.probes for cell in cells), "invalid": sum(cell.invalid for cell in cells)}
+def format_scores(scores: dict[str, dict[str, float]]) -> str:
+    header = ["", *next(iter(scores.values()))]
+    return format_columns(
+        [
+            header,
+            *([name.replace("_", " "), *map(format_score, row.values())] for name, row in scores.items()),
+        ]
+    )

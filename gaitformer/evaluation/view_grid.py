@@ -1,26 +1,24 @@
-"""CASIA-B's protocol: rank-1 for each pair of probe view and gallery view (Tables 3 and 9)."""
+"""CASIA-B's and OU-MVLP's protocol: rank-1 for each pair of probe and gallery view (Tables 1, 3 and 9)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
+from gaitformer.evaluation.distances import distance_rows
 
-GALLERY = ("nm-01", "nm-02", "nm-03", "nm-04")
-PROBES = {"NM": ("nm-05", "nm-06"), "BG": ("bg-01", "bg-02"), "CL": ("cl-01", "cl-02")}
-
-
-class Labelled(Protocol):
-    @property
-    def subject(self) -> str: ...
-    @property
-    def condition(self) -> str: ...
-    @property
-    def view(self) -> str: ...
+# The gallery's conditions, and those of each kind of probe
+CONDITIONS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, ...]]]] = {
+    "casia-b": (
+        ("nm-01", "nm-02", "nm-03", "nm-04"),
+        {"NM": ("nm-05", "nm-06"), "BG": ("bg-01", "bg-02"), "CL": ("cl-01", "cl-02")},
+    ),
+    "ou-mvlp": (("01",), {"NM": ("00",)}),
+}
 
 
 @dataclass(frozen=True)
@@ -57,12 +55,7 @@ def _mean(scores: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def part_distances(probes: Tensor, gallery: Tensor) -> Tensor:
-    """[A, parts, dim], [B, parts, dim] -> [A, B]: the mean over parts of Euclidean distances, in fp64."""
-    return torch.cdist(probes.transpose(0, 1).double(), gallery.transpose(0, 1).double()).mean(dim=0)
-
-
-def _by_view(labels: list[Labelled], conditions: tuple[str, ...]) -> dict[str, list[int]]:
+def _by_view(labels: list[Label], conditions: tuple[str, ...]) -> dict[str, list[int]]:
     groups: dict[str, list[int]] = {}
     for index, label in enumerate(labels):
         if label.condition in conditions:
@@ -70,33 +63,35 @@ def _by_view(labels: list[Labelled], conditions: tuple[str, ...]) -> dict[str, l
     return dict(sorted(groups.items()))
 
 
-def check_scorable(labels: Iterable[Labelled]) -> None:
-    """Refuse a test set that lacks a gallery or probes."""
-    found = {label.condition for label in labels}
-    probes = [condition for conditions in PROBES.values() for condition in conditions]
-    for role, conditions in (("gallery", GALLERY), ("probe", probes)):
+def check_conditions(labels: list[Label], dataset: str) -> None:
+    found, (gallery, kinds) = {label.condition for label in labels}, CONDITIONS[dataset]
+    probes = [condition for conditions in kinds.values() for condition in conditions]
+    for role, conditions in (("gallery", gallery), ("probe", probes)):
         if found.isdisjoint(conditions):
             raise InputError(
                 f"the test subjects have no {role} sequence ({', '.join(conditions)}); "
-                f"found {', '.join(sorted(found)[:12]) or 'no frames'}"
+                f"found {', '.join(sorted(found)[:12]) or 'no conditions'}"
             )
 
 
-def score_views(embeddings: Tensor, sequences: Iterable[Labelled]) -> dict[str, ViewGrid]:
-    """Score embeddings [N, parts, dim], one for each of `sequences`. Returns a grid for NM, BG and CL."""
-    labels = list(sequences)
-    check_scorable(labels)
-    if not embeddings.isfinite().all():
-        raise InputError("the model gives embeddings that are not finite, so they cannot be ranked")
+def score_views(
+    embeddings: Tensor, labels: list[Label], dataset: str, device: torch.device
+) -> dict[str, ViewGrid]:
+    """A grid for each kind of probe."""
+    check_conditions(labels, dataset)
+    subjects = [subject_id(label.subject) for label in labels]
 
     def search(probes: list[int], gallery: list[int]) -> Cell:
-        enrolled = [labels[index].subject for index in gallery]
-        wanted = [labels[index].subject for index in probes]
-        nearest = part_distances(embeddings[probes], embeddings[gallery]).argmin(dim=1).tolist()
-        hits = sum(enrolled[index] == subject for index, subject in zip(nearest, wanted, strict=True))
-        return Cell(len(probes), hits, invalid=sum(subject not in enrolled for subject in wanted))
+        hits = sum(
+            subjects[gallery[place]] == subjects[probe]
+            for chunk, rows in distance_rows(embeddings, probes, gallery, device)
+            for probe, place in zip(chunk, rows.argmin(dim=1).tolist(), strict=True)
+        )
+        enrolled = {subjects[index] for index in gallery}
+        return Cell(len(probes), hits, invalid=sum(subjects[probe] not in enrolled for probe in probes))
 
-    galleries = _by_view(labels, GALLERY)
+    gallery_conditions, kinds = CONDITIONS[dataset]
+    galleries = _by_view(labels, gallery_conditions)
     return {
         name: ViewGrid(
             {
@@ -104,5 +99,5 @@ def score_views(embeddings: Tensor, sequences: Iterable[Labelled]) -> dict[str, 
                 for view, probes in _by_view(labels, conditions).items()
             }
         )
-        for name, conditions in PROBES.items()
+        for name, conditions in kinds.items()
     }

@@ -8,6 +8,7 @@ import torch
 
 from gaitformer.configs.schema import Config
 from gaitformer.console import console, duration, track
+from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.sequence import Sequence
 from gaitformer.devices import DTYPES, describe_path, pick_precision
@@ -30,7 +31,7 @@ def initial_model(config: Config, fused: bool) -> GaitFormer:
 
 def train(
     config: Config, sequences: list[Sequence], out: Path, fused: bool, device: torch.device,
-    compiled: bool = False, workers: int | None = None,
+    compiled: bool = False, workers: int | None = None, partition: Partition | None = None,
 ) -> GaitFormer:  # fmt: skip
     """Nothing is written until the data and, if `fused`, the kernels have passed their checks."""
     sampler = BatchSampler(sequences, config.batch)
@@ -43,7 +44,7 @@ def train(
         error = check_paths_agree(model, frames[:_CHECKED_CLIPS], numbers[:_CHECKED_CLIPS], DTYPES[precision])
         console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
 
-    create_run(out, config)
+    create_run(out, config, partition)
     torch.backends.cudnn.benchmark = True
     stepper = Stepper(model, config, DTYPES[precision], compiled)
     if compiled:

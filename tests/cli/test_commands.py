@@ -5,22 +5,11 @@ import shutil
 
 import pytest
 
-from gaitformer.cli.main import main
 from gaitformer.configs.files import dump_config
 from gaitformer.runs import load_run
-from tests.helpers import tiny_config
+from tests.datasets import contents
+from tests.helpers import gaitformer, tiny_config
 from tests.processes import run_python
-
-
-def gaitformer(*arguments):
-    try:
-        return main(list(map(str, arguments)))
-    except SystemExit as stop:
-        return stop.code
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -77,13 +66,17 @@ EVAL = "eval {run} --data {data}"
     ("command", "message"),
     [
         (f"{TRAIN} --data {{out}}/missing", "missing does not exist"),
-        (f"{TRAIN} --data {{data}}/001", "none of the training subjects"),
+        (
+            f"{TRAIN} --data {{data}}/001",
+            "expected <subject>/<condition>/<view>, such as 001/nm-01/090; found bg-01/018/018.pkl",
+        ),
+        (f"{TRAIN} --split.train 050-060", "none of the training subjects"),
         (f"{TRAIN} --split.test 075-124", "none of the test subjects"),
         (f"{TRAIN} --model.block 3", "did you mean 'model.blocks'"),
         (f"{TRAIN} --steps -1", "steps must be at least 1"),
         (f"{TRAIN} --batch.subjects 5", "the data has 4 training subjects"),
         (f"{TRAIN} --config casia", "neither a file nor a preset"),
-        (f"{TRAIN} --config oumvlp", "only casia-b"),
+        (f"{TRAIN} --config oumvlp", "laid out as casia-b, not as ou-mvlp"),
         (f"{TRAIN} --device cuda:99", "no device"),
         (f"{TRAIN} --out {{run}}", "my [bold] run already holds a run"),
         (f"{TRAIN} --out {{config}}", "is a file"),
@@ -92,6 +85,10 @@ EVAL = "eval {run} --data {data}"
         (f"{EVAL} --subjects 004-007", "subject 004 is among both"),
         (f"{EVAL} --batch-size 0", "at least 1"),
         (f"{EVAL} --json {{run}}/model.safetensors", "not overwritten"),
+        (f"{EVAL} --submission {{out}}.zip", "is for GREW"),
+        ("score {config} --protocol casia-b", "not a .npz file"),
+        ("prepare {data} {out} --partition {config}", "header names a training column"),
+        ("prepare {data} {out} --test-share 0.5", "a seeded split is for own data"),
         ("demo --out {run}", "already holds a run"),
     ],
 )

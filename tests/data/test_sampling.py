@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gaitformer.configs.schema import BatchConfig
 from gaitformer.data.sampling import BatchSampler, model_input, tsn_indices
-from gaitformer.data.sequence import Sequence
+from gaitformer.data.sequence import Label, Sequence
 from gaitformer.errors import InputError
 
 
@@ -32,7 +32,7 @@ def marked_sequence(subject, walk):
     numbers = 2 * np.arange(20)
     frames = np.zeros((20, 64, 64), np.uint8)
     frames[:, 0, 0], frames[:, 0, 1], frames[:, 0, 2] = subject, walk, numbers
-    return Sequence(f"{subject:03d}", f"nm-0{walk}", "090", frames, numbers)
+    return Sequence(Label(f"{subject:03d}", f"nm-0{walk}", "090"), frames, numbers)
 
 
 def test_a_batch_keeps_labels_and_frame_numbers_with_their_frames():

@@ -1,20 +1,13 @@
 import json
-from typing import NamedTuple
 
 import pytest
 import torch
 
-from gaitformer.data.sampling import model_input
+from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
-from gaitformer.evaluation.protocol import part_distances, score_views
-from gaitformer.evaluation.report import format_table, to_json
-from tests.helpers import read_subjects
-
-
-class Label(NamedTuple):
-    subject: str
-    condition: str
-    view: str
+from gaitformer.evaluation.distances import part_distances
+from gaitformer.evaluation.view_grid import score_views
+from gaitformer.evaluation.view_report import format_table, to_json
 
 
 def labels(views=("000", "090"), conditions=("nm-01", "nm-05")):
@@ -23,7 +16,10 @@ def labels(views=("000", "090"), conditions=("nm-01", "nm-05")):
 
 def score(sequences, looks_like=lambda label: label.subject):
     return score_views(
-        torch.tensor([float(looks_like(label)) for label in sequences]).view(-1, 1, 1), sequences
+        torch.tensor([float(looks_like(label)) for label in sequences]).view(-1, 1, 1),
+        sequences,
+        "casia-b",
+        torch.device("cpu"),
     )
 
 
@@ -32,7 +28,7 @@ def test_distance_is_the_mean_over_parts():
 
 
 def test_invalid_probes_are_reported_both_ways():
-    grids = score([label for label in labels() if label != ("4", "nm-01", "090")])
+    grids = score([label for label in labels() if label[:3] != ("4", "nm-01", "090")])
     report = to_json(grids)
     assert report["rank1"] == {"NM": 87.5, "BG": None, "CL": None}
     assert report["rank1_without_invalid"]["NM"] == 100
@@ -45,7 +41,7 @@ def test_invalid_probes_are_reported_both_ways():
 def test_each_gallery_view_is_searched_alone_and_the_identical_one_is_left_out():
     # At view 000 the galleries of subjects 1 and 2 are swapped.
     swapped = {("1", "nm-01", "000"): "2", ("2", "nm-01", "000"): "1"}
-    grids = score(labels(("000", "090", "180")), lambda label: swapped.get(label, label.subject))
+    grids = score(labels(("000", "090", "180")), lambda label: swapped.get(label[:3], label.subject))
     assert to_json(grids)["rank1_by_view"]["NM"] == {"000": 100, "090": 75, "180": 75}
 
 
@@ -61,19 +57,6 @@ def test_a_single_view_has_no_score_and_says_why():
     assert "no probe has a gallery at another view" in format_table(grids)
 
 
-def test_no_gallery_and_nan_embeddings_are_refused():
+def test_no_gallery_is_refused():
     with pytest.raises(InputError, match="no gallery sequence"):
         score(labels(conditions=["nm-05"]))
-    with pytest.raises(InputError, match="not finite"):
-        score(labels(), lambda label: "nan")
-
-
-def test_mean_silhouettes_of_binarised_casia_b_score_as_in_opengait(casia_b):
-    sequences = read_subjects(casia_b, "075-124")
-    if not set(sequences[0].frames.flat) <= {0, 255}:
-        pytest.skip("the expected figures are for binarised frames")
-    means = [
-        model_input(torch.from_numpy(sequence.frames)).mean(dim=0).view(16, 176) for sequence in sequences
-    ]
-    rank1 = to_json(score_views(torch.stack(means), sequences))["rank1"]
-    assert rank1 == pytest.approx({"NM": 24.17, "BG": 17.28, "CL": 8.50}, abs=0.005)

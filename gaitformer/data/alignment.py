@@ -1,0 +1,48 @@
+"""From a white-on-black mask to a 64x64 frame that the body fills from top to bottom, centred."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from gaitformer.data.sequence import MARGIN, SIZE
+
+Frames = NDArray[np.uint8]
+
+ALIGNED_SHAPES = ((64, 64), (64, 44), (128, 128), (128, 88))
+BLANK_SUM = 10_000  # 39 white pixels are blank, and 40 are not
+_NEAR = np.ones((5, 5), np.uint8)
+
+
+def remove_noise(frame: Frames) -> Frames:
+    """Threshold a frame that has anything but black away from the body. A soft edge alone is kept."""
+    body = np.asarray(cv2.threshold(frame, 127, 255, cv2.THRESH_BINARY)[1], np.uint8)
+    return body if cv2.countNonZero(cv2.subtract(frame, cv2.dilate(body, _NEAR))) else frame
+
+
+def is_blank(frame: Frames) -> bool:
+    return cv2.sumElems(frame)[0] <= BLANK_SUM
+
+
+def align(frame: Frames) -> Frames | None:
+    """Keep the body's rows, scale them to 64, and cut 64 columns around its middle. None for a sliver."""
+    _, top, _, height = cv2.boundingRect(frame)
+    if (width := SIZE * frame.shape[1] // height) == 0:
+        return None
+    scaled = cv2.resize(frame[top : top + height], (width, SIZE), interpolation=cv2.INTER_CUBIC)
+    running = cv2.reduce(scaled, 0, cv2.REDUCE_SUM, dtype=cv2.CV_32S).ravel().cumsum()
+    if running[-1] == 0:
+        return None
+    left = int(running.searchsorted(running[-1] // 2, side="right")) - SIZE // 2
+    kept = scaled[:, max(left, 0) : left + SIZE]
+    aligned = np.zeros((SIZE, SIZE), np.uint8)
+    aligned[:, max(-left, 0) :][:, : kept.shape[1]] = kept
+    return aligned
+
+
+def fit(frames: Frames) -> Frames:
+    """Frames [T, H, W] of one of the aligned shapes -> [T, 64, 64]."""
+    if frames.shape[1] != SIZE:
+        half = (frames.shape[2] // 2, SIZE * len(frames))
+        rows = cv2.resize(frames.reshape(-1, frames.shape[2]), half, interpolation=cv2.INTER_AREA)
+        frames = np.asarray(rows, np.uint8).reshape(len(frames), SIZE, -1)
+    return frames if frames.shape[2] == SIZE else np.pad(frames, ((0, 0), (0, 0), (MARGIN, MARGIN)))

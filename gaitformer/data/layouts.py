@@ -1,0 +1,174 @@
+"""Recognises a dataset by its folders' names, and labels each sequence.
+
+Patterns match the end of a path, so wrapping and doubled folders do no harm. A dataset has the same labels as
+downloaded and as a pickle tree.
+"""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from gaitformer.data.scan import Found, Scan
+from gaitformer.data.sequence import Drop, Label, subject_id
+from gaitformer.errors import InputError
+
+# GREW's sequences without a known person
+PROBE, DISTRACTOR = "probe", "distractor"
+TRAIN_SUFFIX = "train"  # its training ids collide with its test ids, but are other people
+
+
+class Layout(NamedTuple):
+    title: str
+    expected: str
+    signature: str  # what no other dataset has
+    patterns: dict[str, tuple[str, str, str]]  # each with its subject, condition and view
+
+
+_NAME, _TREE = "([^/]+)", (r"\1", r"\2", r"\3")
+LAYOUTS = {
+    "casia-b": Layout(
+        "CASIA-B",
+        "<subject>/<condition>/<view>, such as 001/nm-01/090",
+        r"\d+/(nm|bg|cl)-\d\d/\d{3}",
+        {rf"(\d+)/{_NAME}/{_NAME}": _TREE},
+    ),
+    "ou-mvlp": Layout(
+        "OU-MVLP",
+        "Silhouette_000-00/00001, or 00001/00/000 as pickles",
+        r"Silhouette_\d{3}-0[01]/\d+|\d{5}/0[01]/\d{3}",
+        {r"Silhouette_(\d{3})-(0[01])/(\d+)": (r"\3", r"\2", r"\1"), r"(\d+)/(0[01])/(\d{3})": _TREE},
+    ),
+    "grew": Layout(
+        "GREW",
+        "train/00001/<sequence> and test/gallery/00001/<sequence>, or 00001train/00/<sequence> as pickles",
+        rf"train/\d{{5}}/{_NAME}|test/gallery/\d+/{_NAME}|(test/probe|probe/03|\d+train/00)/{_NAME}",
+        {
+            rf"train/(\d+)/{_NAME}": (rf"\g<1>{TRAIN_SUFFIX}", "00", r"\2"),
+            rf"gallery/(\d+)/{_NAME}": (r"\1", "", r"\2"),
+            rf"probe/(?:03/)?{_NAME}": (PROBE, "03", r"\1"),
+            rf"distractors?/(?:[^/]+/)*{_NAME}": (DISTRACTOR, "04", r"\1"),
+            rf"(\d+{TRAIN_SUFFIX})/(00)/{_NAME}": _TREE,
+            rf"(\d+)/(0[12])/{_NAME}": _TREE,
+        },
+    ),
+    "gait3d": Layout(
+        "Gait3D",
+        "<subject>/<camera and video>/<sequence>, such as 0000/camid0_videoid2/seq0",
+        r"\d+/camid\d+_videoid\d+/seq\d+",
+        {rf"(\d+)/{_NAME}/{_NAME}": _TREE},
+    ),
+    "custom": Layout("own data", "<subject>/.../<frames>, such as alice/walk1/0001.png", "(?!)", {}),
+}
+_NOT_SUBJECTS = re.compile(
+    r"(nm|bg|cl)-\d\d|camid\d+_videoid\d+|train(ing)?|test(ing)?|val|gallery|probe", re.I
+)
+
+
+def _tail(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:^|/)(?:{pattern})$", re.IGNORECASE)
+
+
+def recognise(paths: list[str], prefer: str | None = None) -> str:
+    """The dataset whose signature is commonest, if most paths fit that dataset; else custom."""
+    sample = paths[:: max(1, len(paths) // 5000)]
+    counts = {
+        name: len(list(filter(_tail(layout.signature).search, sample))) for name, layout in LAYOUTS.items()
+    }
+    best = max(counts, key=counts.__getitem__)
+    if not counts[best]:
+        best = prefer or "custom"
+    fitting = len(list(filter(_tail("|".join(LAYOUTS[best].patterns)).search, sample)))
+    return best if 2 * fitting > len(sample) else "custom"
+
+
+def label_sequences(
+    scan: Scan, dataset: str, prefer: str | None = None
+) -> tuple[str, list[tuple[Label, Found]]]:
+    """`dataset` may be auto. Sequences outside the layout are added to the scan's drops."""
+    paths = [found.path for found in scan.sequences]
+    recognised = recognise(paths, prefer if dataset == "auto" else None)
+    if dataset == "auto":
+        if recognised == "custom":
+            _check_level(scan)
+        dataset = recognised
+    elif "custom" not in (dataset, recognised) and dataset != recognised:
+        raise InputError(
+            f"{scan.source} is laid out as {recognised}, not as {dataset}; found {scan.example()}"
+        )
+
+    layout = LAYOUTS[dataset]
+    patterns = [(_tail(pattern), fields) for pattern, fields in layout.patterns.items()]
+    labelled = []
+    for found in scan.sequences:
+        if label := _own_label(found) if dataset == "custom" else _known_label(found, patterns):
+            labelled.append((label, found))
+        else:
+            scan.drops.append(Drop("sequence", f"not in the layout of {layout.title}", found.path or "."))
+    if not labelled:
+        hint = "; unpack it first" if scan.example().lower().endswith((".7z", ".rar")) else ""
+        raise InputError(f"{scan.source}: expected {layout.expected}; found {scan.example()}{hint}")
+    if dataset == "grew":
+        labelled = _number_gallery(labelled)
+    _check_distinct(scan, [label for label, _ in labelled], by_path=dataset == "custom")
+    return dataset, labelled
+
+
+def _own_label(found: Found) -> Label | None:
+    if not found.parts:
+        return None
+    subject, *rest = found.parts
+    view = rest.pop() if len(rest) > 1 else ""
+    return Label(subject, "-".join(rest), view, found.path)
+
+
+def _known_label(found: Found, patterns: list[tuple[re.Pattern[str], tuple[str, str, str]]]) -> Label | None:
+    for pattern, fields in patterns:
+        if match := pattern.search(found.path):
+            subject, condition, view = map(match.expand, fields)
+            return Label(subject, condition.lower(), view, found.path)
+    return None
+
+
+def _number_gallery(labelled: list[tuple[Label, Found]]) -> list[tuple[Label, Found]]:
+    """As downloaded, a GREW subject's gallery sequences have only names. They become 01 and 02, in order."""
+    seen: Counter[str] = Counter()
+    numbered = []
+    for label, found in labelled:
+        seen[label.subject] += 1
+        numbered.append((label._replace(condition=label.condition or f"{seen[label.subject]:02d}"), found))
+    return numbered
+
+
+def _check_level(scan: Scan) -> None:
+    """Taken as own data, a folder one level off would give wrong subjects without any error."""
+    if not scan.sequences:
+        return
+    source = scan.source.resolve()
+    tops = sorted({found.parts[0] for found in scan.sequences if found.parts})
+    whole = recognise([f"{source.as_posix()}/{found.path}".rstrip("/") for found in scan.sequences[:200]])
+    if whole != "custom":
+        problem, layout = f"is only a part of {LAYOUTS[whole].title}", LAYOUTS[whole]
+    elif len(tops) < 2 or all(map(_NOT_SUBJECTS.fullmatch, tops)):
+        problem, layout = (
+            f"has {', '.join(tops[:5]) or 'no folder'} where its subjects should be",
+            LAYOUTS["custom"],
+        )
+    else:
+        return
+    raise InputError(
+        f"{scan.source} {problem}: expected {layout.expected}; found {scan.example()}. "
+        "Give the folder that holds the subjects, or name the dataset custom if this is it"
+    )
+
+
+def _check_distinct(scan: Scan, labels: list[Label], by_path: bool) -> None:
+    subjects: dict[str, str] = {}
+    sequences: dict[object, Label] = {}
+    for label in labels:
+        if (twin := subjects.setdefault(subject_id(label.subject), label.subject)) != label.subject:
+            raise InputError(f"{scan.source}: {twin} and {label.subject} are the same subject number")
+        key = label.path if by_path or label.subject == DISTRACTOR else label[:3]
+        if (other := sequences.setdefault(key, label)) is not label:
+            raise InputError(
+                f"{scan.source}: {other.path} and {label.path} are the same sequence; remove one"
+            )

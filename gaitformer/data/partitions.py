@@ -1,0 +1,128 @@
+"""Who is trained on and who is tested, and the files that say so: JSON, or a table with two columns."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gaitformer.data.sequence import clean_name, subject_id
+from gaitformer.errors import InputError
+
+_MAX_FILE_BYTES = 2**25
+_KEYS = ("TRAIN_SET", "TEST_SET", "PROBE_SET", "GALLERY_SET")
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`train` and `test` hold subject ids; `probes` and `gallery` the keys of test sequences, where given."""
+
+    origin: str
+    train: frozenset[str]
+    test: frozenset[str]
+    probes: frozenset[str] | None = None
+    gallery: frozenset[str] | None = None
+
+    def __post_init__(self) -> None:
+        if shared := self.train & self.test:
+            raise InputError(
+                f"subject {min(shared)} is among both the training and the test subjects ({self.origin})"
+            )
+        if shared := (self.probes or frozenset()) & (self.gallery or frozenset()):
+            raise InputError(f"{min(shared)} is both a probe and in the gallery ({self.origin})")
+
+    def to_json(self) -> dict[str, Any]:
+        sets = zip(_KEYS, (self.train, self.test, self.probes, self.gallery), strict=True)
+        return {"origin": self.origin} | {key: sorted(names) for key, names in sets if names is not None}
+
+
+def subject_ids(names: Iterable[object]) -> frozenset[str]:
+    return frozenset(subject_id(str(name).strip()) for name in names)
+
+
+def read_partition(path: Path) -> Partition:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file; expected a partition file, in JSON or CSV")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB, too large for a partition file")
+    content = path.read_bytes()
+    try:
+        text = content.decode(json.detect_encoding(content)).strip()
+        if text.startswith(("{", "[")) or path.suffix.lower() == ".json":
+            return from_json(json.loads(text, object_pairs_hook=_without_repeats), path.name)
+        return _from_table(text, path.name)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16; save it as JSON or as CSV UTF-8") from None
+    except (ValueError, csv.Error, RecursionError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("a key is given twice")
+    return dict(pairs)
+
+
+def from_json(content: Any, origin: str) -> Partition:
+    if not isinstance(content, dict) or not set(_KEYS[:2]) <= content.keys():
+        raise InputError("expected TRAIN_SET and TEST_SET, each a list of subjects")
+    for key, names in content.items():
+        if key not in _KEYS and re.search("probe|gallery", key, re.IGNORECASE):
+            raise InputError(f"unknown key {key!r}; expected {', '.join(_KEYS)}")
+        if key in _KEYS and not (isinstance(names, list) and all(type(name) in (str, int) for name in names)):
+            raise InputError(f"{key} must be a list of names")
+    probes, gallery = (
+        frozenset(clean_name(str(name).strip()) for name in content[key]) if key in content else None
+        for key in _KEYS[2:]
+    )
+    origin = str(content.get("origin", origin))
+    return Partition(
+        origin, subject_ids(content["TRAIN_SET"]), subject_ids(content["TEST_SET"]), probes, gallery
+    )
+
+
+def _from_table(text: str, origin: str) -> Partition:
+    """As OU-MVLP's ID_list.csv: a column of training subjects and one of test subjects, under a header."""
+    tables = [
+        [
+            [cell.strip() for cell in row]
+            for row in csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
+        ]
+        for mark in ",;\t|"
+    ]
+    for rows in tables:
+        for index in reversed(range(min(len(rows), 20))):  # a title above the header may have the words too
+            train, test = (
+                [
+                    n
+                    for n, cell in enumerate(rows[index])
+                    if re.match(rf"(.*[\W_])?{word}(ing)?(?![a-z\d])(?!_?\d)", cell, re.I)
+                ]
+                for word in ("train", "test")
+            )
+            if len(train) == len(test) == 1 and train != test:
+                return _from_columns(rows[index + 1 :], train[0], test[0], origin)
+    for rows in tables:  # numbers need no header, or one in any language
+        body = [row for row in rows if any(row)]
+        body = body[1:] if body and not any(map(str.isdecimal, body[0])) else body
+        if body and len(body[0]) >= 2 and all(cell.isdecimal() or not cell for row in body for cell in row):
+            return _from_columns(body, 0, 1, origin, only=True)
+    raise InputError("expected JSON, or a table whose header names a training column and a test column")
+
+
+def _from_columns(rows: list[list[str]], train: int, test: int, origin: str, only: bool = False) -> Partition:
+    if only and any(any(row[2:]) for row in rows):
+        raise InputError(
+            "has more than two columns, and no header that says which is train and which is test"
+        )
+    # A column with a blank cell comes back from pandas as 1.0, 3.0; a spreadsheet may show 10,307 or '00001.
+    columns = ([row[n] for row in rows if len(row) > n and row[n]] for n in (train, test))
+    return Partition(origin, *(subject_ids(map(_plain_number, column)) for column in columns))
+
+
+def _plain_number(cell: str) -> str:
+    match = re.fullmatch(r"""['=]?"?(\d+|\d{1,3}(?:,\d{3})+)(?:\.0{1,2})?"?""", cell)
+    return match[1].replace(",", "") if match else cell

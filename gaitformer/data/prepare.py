@@ -1,0 +1,136 @@
+"""Aligns a source into a store."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gaitformer.configs.schema import SplitConfig
+from gaitformer.console import console, duration, track
+from gaitformer.data import store
+from gaitformer.data.archives import Archives
+from gaitformer.data.journal import Entry, Journal
+from gaitformer.data.partitions import Partition
+from gaitformer.data.sequence import Drop, Label
+from gaitformer.data.source import Source, default_workers, describe_drops, in_order
+from gaitformer.data.splits import choose_split, subjects_of
+from gaitformer.errors import InputError
+from gaitformer.files import LOCK, csv_bytes, lock_folder, write_atomically
+
+
+def prepare(
+    source: Path, dest: Path, split: SplitConfig, align: bool = False, workers: int | None = None
+) -> None:
+    """Running it again continues an unfinished store, and leaves a finished one as it is."""
+    _check_destination(source, dest)
+    started, is_new = time.monotonic(), not dest.exists()
+    dest.mkdir(parents=True, exist_ok=True)
+    try:
+        with lock_folder(dest), Archives(scratch=dest) as archives:
+            found = Source(source, split.dataset, archives, align)
+            console.print(found.describe())
+            splittable = found.name != "gait3d" or split.partition
+            partition = choose_split(found.name, found.labels, split, None) if splittable else None
+            if (
+                partition
+                and not subjects_of(found.labels) & (partition.train | partition.test)
+                and split.partition
+            ):
+                raise InputError(f"{split.partition} names none of the subjects in {source}")
+            settings = {"format_version": store.FORMAT_VERSION, "dataset": found.name, "align": align}
+            manifest = settings | {"partition": partition and partition.to_json()}
+            if (dest / store.MANIFEST).exists():
+                _check_same(found, dest, manifest)
+                console.print(f"{dest} already holds this source, whole.")
+                return
+            entries = _fill(found, dest, settings, workers or default_workers())
+            labels, drops = _finish(found, dest, entries, manifest)
+    finally:
+        if is_new and {path.name for path in dest.iterdir()} <= {LOCK}:
+            with suppress(OSError):
+                (dest / LOCK).unlink(missing_ok=True)
+                dest.rmdir()
+    frames = sum(entry.length for entry in entries)
+    console.print(
+        f"Prepared {dest} in {duration(time.monotonic() - started)}: "
+        f"{len(subjects_of(labels)):,} subjects, {len(labels):,} sequences, {frames:,} frames."
+    )
+    console.print(
+        "\n".join(
+            [_describe_split(partition, labels), *(describe_drops(drops) or ["  Nothing was left out."])]
+        )
+    )
+    if drops:
+        console.print(f"  All are listed in {dest / store.DROPPED}")
+
+
+def _check_destination(source: Path, dest: Path) -> None:
+    if dest.resolve().is_relative_to(source.resolve()):
+        raise InputError(f"{dest} lies within the source, which is never written to; choose another folder")
+    if store.is_store(source):
+        raise InputError(f"{source} is a store already; pass it to train or eval as --data")
+    resumable = any((dest / name).exists() for name in (store.MANIFEST, store.JOURNAL))
+    if (
+        dest.exists()
+        and not resumable
+        and (not dest.is_dir() or {path.name for path in dest.iterdir()} - {LOCK})
+    ):
+        raise InputError(f"{dest} exists and is not an empty folder or a store; choose another folder")
+
+
+def _digest(fingerprints: Iterable[str]) -> str:
+    return hashlib.sha256("".join(fingerprints).encode()).hexdigest()
+
+
+def _check_same(source: Source, dest: Path, manifest: dict[str, Any]) -> None:
+    wanted = manifest | {"source": _digest(map(source.fingerprint, range(len(source.labels))))}
+    stored = store.Store(dest).manifest
+    if differing := [key for key in wanted if stored.get(key) != wanted[key]]:
+        raise InputError(f"{dest} already holds a store with another {differing[0]}; choose another folder")
+    (dest / store.JOURNAL).unlink(missing_ok=True)
+
+
+def _fill(source: Source, dest: Path, settings: dict[str, Any], workers: int) -> list[Entry]:
+    count = len(source.labels)
+    with Journal(
+        dest, settings, lambda index, mark: index < count and source.fingerprint(index) == mark
+    ) as journal:
+        if journal.entries:
+            console.print(f"Resuming after {len(journal.entries):,} sequences.")
+        left = range(len(journal.entries), count)
+        with closing(in_order(partial(source.read_one, skip_damaged=True), left, workers)) as readings:
+            for _, (reading, fingerprint) in zip(track(left, "Aligning"), readings, strict=True):
+                journal.append(reading, fingerprint)
+        journal.commit()
+        return journal.entries
+
+
+def _finish(
+    source: Source, dest: Path, entries: list[Entry], manifest: dict[str, Any]
+) -> tuple[list[Label], list[Drop]]:
+    drops = source.drops + [drop for entry in entries for drop in entry.drops]
+    labels = [label for label, entry in zip(source.labels, entries, strict=True) if entry.length]
+    if not labels:
+        raise InputError("\n".join([f"{source.where} has no usable frame.", *describe_drops(drops)]))
+    lengths = [entry.length for entry in entries if entry.length]
+    index = dict(zip(Label._fields, zip(*labels, strict=True), strict=True)) | {"length": lengths}
+    manifest = manifest | {"frames": sum(lengths), "source": _digest(entry.fingerprint for entry in entries)}
+    write_atomically(dest / store.INDEX, json.dumps(index).encode())
+    write_atomically(dest / store.DROPPED, csv_bytes([Drop._fields, *drops]))
+    write_atomically(dest / store.MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+    (dest / store.JOURNAL).unlink()
+    return labels, drops
+
+
+def _describe_split(partition: Partition | None, labels: list[Label]) -> str:
+    if partition is None:
+        return "  It has no split yet: give --partition FILE to train and eval."
+    present = subjects_of(labels)
+    train, test = len(present & partition.train), len(present & partition.test)
+    others = len(present - partition.train - partition.test - {"probe", "distractor"})
+    unused = f", and {others:,} in neither" if others else ""
+    return f"  {train:,} training and {test:,} test subjects{unused}, by {partition.origin}."

@@ -1,0 +1,89 @@
+"""An embeddings file: a .npz with `embeddings` [N, parts, dim] and arrays of labels, and no pickles."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gaitformer.data.sequence import Label, clean_name
+from gaitformer.errors import InputError
+from gaitformer.files import replacing
+
+FORMAT_VERSION = 1
+_FIELDS = ("subjects", "conditions", "views", "paths")
+_DIGITS = {"conditions": 2, "views": 3}  # as in OU-MVLP, for labels that were saved as numbers
+
+
+class Embeddings(NamedTuple):
+    values: Tensor
+    labels: list[Label]
+    sampling: str
+
+
+def write_embeddings(path: Path, embeddings: Embeddings) -> None:
+    arrays: dict[str, Any] = dict(
+        zip(_FIELDS, map(np.array, zip(*embeddings.labels, strict=True)), strict=True)
+    )
+    with replacing(path) as file:
+        arrays |= {"sampling": embeddings.sampling, "format_version": FORMAT_VERSION}
+        np.savez(file, embeddings=embeddings.values.numpy(), **arrays)
+
+
+def read_embeddings(path: Path) -> Embeddings:
+    """From any model: `embeddings` may be [N, dim], and only `subjects` must come with it."""
+    arrays = _load(path)
+    if (version := str(arrays.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format {version}, and this release reads format {FORMAT_VERSION}: upgrade"
+        )
+    if missing := {"embeddings", "subjects"} - arrays.keys():
+        raise InputError(f"{path} has no array {min(missing)!r}; expected embeddings, {', '.join(_FIELDS)}")
+    values = arrays["embeddings"]
+    if values.ndim not in (2, 3) or values.size == 0 or values.dtype.kind not in "fiu":
+        raise InputError(
+            f"{path}: embeddings must be numbers [N, parts, dim], got {values.dtype} {list(values.shape)}"
+        )
+    columns = [
+        _texts(path, name, arrays.get(name, np.full(len(values), "")), len(values)) for name in _FIELDS
+    ]
+    labels = [Label(s, condition.lower(), view, p) for s, condition, view, p in zip(*columns, strict=True)]
+    seen: set[Label] = set()
+    for label in labels:
+        if label in seen and (label.path or label.view):
+            raise InputError(f"{path} holds {label.path or label.key} twice")
+        seen.add(label)
+    values = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32, copy=False)
+    sampling = str(arrays.get("sampling", "not recorded"))
+    return Embeddings(torch.from_numpy(values).reshape(len(values), -1, values.shape[-1]), labels, sampling)
+
+
+def _load(path: Path) -> dict[str, NDArray[Any]]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file; expected a .npz of embeddings")
+    try:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+            return {
+                name: file[name]
+                for name in ("embeddings", "sampling", "format_version", *_FIELDS)
+                if name in file
+            }
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects; save its labels with np.array(names, dtype=str)"
+            ) from None
+        raise InputError(f"{path} is truncated, corrupt or not a .npz file ({error})") from None
+
+
+def _texts(path: Path, name: str, array: NDArray[Any], count: int) -> list[str]:
+    if array.shape != (count,) or array.dtype.kind not in "USiu":
+        raise InputError(f"{path}: {name} must be {count} strings, got {array.dtype} {list(array.shape)}")
+    if array.dtype.kind in "iu":
+        return [str(number).zfill(_DIGITS.get(name, 1)) for number in array.tolist()]
+    texts = np.char.decode(array, errors="surrogateescape") if array.dtype.kind == "S" else array
+    return list(map(clean_name, texts.tolist()))

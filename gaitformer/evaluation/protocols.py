@@ -1,0 +1,36 @@
+"""Each dataset's protocol, behind one interface. `labels` are those of the test sequences."""
+
+import torch
+from torch import Tensor
+
+from gaitformer.data.partitions import Partition
+from gaitformer.data.sequence import Label
+from gaitformer.errors import InputError
+from gaitformer.evaluation import grew, retrieval, view_grid, view_report
+from gaitformer.evaluation.report import Report
+
+_CPU = torch.device("cpu")
+
+
+def check_scorable(protocol: str, labels: list[Label], partition: Partition) -> None:
+    """Refuse, before any work, a test set that lacks a gallery or probes."""
+    if protocol in view_grid.CONDITIONS:
+        view_grid.check_conditions(labels, protocol)
+    elif protocol == "grew":
+        grew.plan_proxy(labels)
+    else:
+        retrieval.plan_search(labels, partition, required=protocol == "gait3d")
+
+
+def score(
+    protocol: str, embeddings: Tensor, labels: list[Label], partition: Partition, device: torch.device = _CPU
+) -> Report:
+    """Score embeddings [N, parts, dim], one for each of `labels`. Distances are taken on `device`."""
+    if not all(chunk.isfinite().all() for chunk in embeddings.split(4096)):
+        raise InputError("some embeddings are not finite, so they cannot be ranked")
+    if protocol in view_grid.CONDITIONS:
+        grids = view_grid.score_views(embeddings, labels, protocol, device)
+        return view_report.report(grids, both_ways=protocol == "ou-mvlp")
+    if protocol == "grew":
+        return grew.report(embeddings, labels, device)
+    return retrieval.report(embeddings, labels, partition, protocol == "gait3d", device)

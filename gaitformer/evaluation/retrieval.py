@@ -1,0 +1,116 @@
+"""Each probe against one whole gallery: rank-k, mAP and mINP. This is Gait3D's protocol, and own data's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gaitformer.data.partitions import Partition
+from gaitformer.data.sequence import Label, subject_id
+from gaitformer.errors import InputError
+from gaitformer.evaluation.distances import distance_rows
+from gaitformer.evaluation.report import Report, format_scores
+
+RANKS = (1, 5, 10, 20)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Indices of sequences. One that is in both is never matched with itself."""
+
+    probes: list[int]
+    gallery: list[int]
+    method: str
+
+
+def match_ranks(
+    embeddings: Tensor, labels: list[Label], search: Search, device: torch.device
+) -> Iterator[list[int]]:
+    """For each probe, the rising ranks of its subject's gallery sequences. A tie counts against the match."""
+    places: dict[str, list[int]] = {}
+    for place, index in enumerate(search.gallery):
+        places.setdefault(subject_id(labels[index].subject), []).append(place)
+    for chunk, rows in distance_rows(embeddings, search.probes, search.gallery, device):
+        for probe, row in zip(chunk, rows, strict=True):
+            own = places.get(subject_id(labels[probe].subject), [])
+            matches = row[[place for place in own if search.gallery[place] != probe]].sort().values
+            if not len(matches):
+                yield []
+                continue
+            row[own] = torch.inf
+            rivals = torch.bucketize(row[row <= matches[-1]], matches).bincount(minlength=len(matches))
+            yield (rivals + 1).cumsum(dim=0).tolist()
+
+
+def summarise(ranks: list[list[int]]) -> dict[str, float]:
+    """In percent, over probes that each have a match."""
+    scores = {f"rank{k}": 100 * fmean(own[0] <= k for own in ranks) for k in RANKS}
+    scores["mAP"] = 100 * fmean(fmean(i / rank for i, rank in enumerate(own, 1)) for own in ranks)
+    return scores | {"mINP": 100 * fmean(len(own) / own[-1] for own in ranks)}
+
+
+def plan_search(labels: list[Label], partition: Partition, required: bool) -> Search:
+    """Refuses a test set in which no probe could find its subject. `required` demands a list of probes."""
+    every = range(len(labels))
+    probes, gallery = (
+        None if keys is None else [index for index in every if labels[index].key in keys]
+        for keys in (partition.probes, partition.gallery)
+    )
+    for name, chosen in (("PROBE_SET", probes), ("GALLERY_SET", gallery)):
+        if chosen == []:
+            example = labels[0].key if labels else "subject-condition-view"
+            raise InputError(
+                f"{name} ({partition.origin}) names no test sequence; they are named like {example}"
+            )
+    if probes is None and gallery is None:
+        if required:
+            raise InputError(
+                f"Gait3D's probes are a list, and the split ({partition.origin}) has no PROBE_SET"
+            )
+        search = Search(list(every), list(every), "each test sequence against all the others")
+    else:
+        rest = sorted(set(every) - set(probes or gallery or ()))
+        search = Search(probes or rest, gallery or rest, "the partition's probes and gallery")
+
+    enrolled: dict[str, set[int]] = {}
+    for index in search.gallery:
+        enrolled.setdefault(labels[index].subject, set()).add(index)
+    if not any(enrolled.get(labels[probe].subject, set()) - {probe} for probe in search.probes):
+        raise InputError(
+            "no probe has another sequence of its subject in the gallery, so nothing can be scored"
+        )
+    return search
+
+
+def report(
+    embeddings: Tensor, labels: list[Label], partition: Partition, required: bool, device: torch.device
+) -> Report:
+    search = plan_search(labels, partition, required)
+    ranks = [own for own in match_ranks(embeddings, labels, search, device) if own]
+    scores, people = summarise(ranks), len({labels[index].subject for index in search.gallery})
+    listed = (partition.probes or frozenset()) | (partition.gallery or frozenset())
+    counts: dict[str, Any] = {
+        "probes": len(ranks),
+        "probes_without_match": len(search.probes) - len(ranks),
+        "gallery": len(search.gallery),
+        "listed_but_absent": len(listed - {label.key for label in labels}),
+    }
+    lines = [
+        f"{len(ranks):,} probes, {len(search.gallery):,} gallery sequences of {people:,} subjects: "
+        f"{search.method}.",
+        format_scores({"%": scores}),
+    ]
+    if counts["probes_without_match"]:
+        lines.append(
+            f"{counts['probes_without_match']:,} more probes are skipped: the gallery lacks their subject."
+        )
+    if counts["listed_but_absent"]:
+        lines.append(
+            f"{counts['listed_but_absent']:,} sequences that the partition lists are not among the test data."
+        )
+    return Report(
+        "\n".join(lines), scores | counts | {"search": search.method}, [scores | counts], scores["rank1"]
+    )
