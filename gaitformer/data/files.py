@@ -1,7 +1,9 @@
 """A file wherever it lies, in a folder or in an archive, and what its name says about it."""
 
+import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,9 +29,14 @@ class File(NamedTuple):
     read: Callable[[], bytes]
 
 
-def on_disk(path: Path) -> File:
+def on_disk(path: "Path | os.DirEntry[str]") -> File:
     status = path.stat()
-    return File(path.name, status.st_size, status.st_mtime_ns, path.read_bytes)
+    return File(path.name, status.st_size, status.st_mtime_ns, partial(_read, os.fspath(path)))
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path for each of millions of frames is slow)
+        return file.read()
 
 
 def check_size(name: str, size: int) -> None:

@@ -53,6 +53,9 @@ class Survey:
             raise InputError(
                 f"has {len(used)} levels from {low} to {high}; a mask has two, such as 0 and 255"
             )
+        if lossy and low < high:  # JPEG overshoots at edges, so the extremes are not the two levels
+            middle = (low + high) // 2 + 1
+            low, high = _median(self._counts[:middle]), middle + _median(self._counts[middle:])
         scale = 255 / max(high - low, 1)
         table = np.rint((np.arange(256) - low) * scale).clip(0, 255).astype(np.uint8)
         dark, grey, light = np.bincount(np.digitize(table, [64, 192]), self._counts, 3)
@@ -62,3 +65,7 @@ class Survey:
         inverted = (self._edge_sum / max(self._edge_count, 1) - low) * scale > 0.75 * 255
         unchanged = (low, high, inverted) == (0, 255, False)
         return Levels(None if unchanged else 255 - table if inverted else table, len(used) <= 2, inverted)
+
+
+def _median(counts: NDArray[np.float64]) -> int:
+    return int(counts.cumsum().searchsorted(counts.sum() / 2))

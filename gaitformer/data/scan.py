@@ -91,12 +91,13 @@ def _walk(
 
 
 def list_files(folder: Path, wanted: Callable[[str], bool]) -> list[File]:
-    paths = (folder / name for name in sorted(os.listdir(folder)) if wanted(name) and not is_stray(name))  # noqa: PTH208
-    return [
-        on_disk(path) if path.is_file() else File(path.name, 0, 0, bytes)
-        for path in paths
-        if not path.is_dir()
-    ]
+    """A link that leads nowhere is listed as an empty file."""
+    with os.scandir(folder) as listing:
+        entries = [
+            entry for entry in listing if wanted(entry.name) and not (is_stray(entry.name) or entry.is_dir())
+        ]
+    files = [on_disk(entry) if entry.is_file() else File(entry.name, 0, 0, bytes) for entry in entries]
+    return sorted(files, key=lambda file: file.name)
 
 
 def _unwrap(members: list[Member]) -> list[Member]:

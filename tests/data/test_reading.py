@@ -214,6 +214,7 @@ def claiming(side):
             "1.jpg: is a colour picture: these are not silhouettes",
         ),
         ({"1.png": encode(photograph("L"))}, "like a photograph: these are not silhouettes"),
+        ({"1.jpg": encode(photograph("L"), "JPEG")}, "like a photograph"),
         ({"1.png": encode(RAW[0] // 255 + RAW[1] // 255)}, "3 levels from 0 to 2"),
         ({"1.png": claiming(4097)}, "1.png: larger than the limit of 4096 pixels"),
         ({"1.png": claiming(10**6)}, "larger than the limit"),
