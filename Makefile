@@ -31,8 +31,9 @@ wheels:
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --dest wheels $(PACKAGES)
 
 # The kernel tests on the oldest supported triton, whose interpreter needs numpy 2.3 or older.
+KERNEL_TESTS ?= tests/kernels
 test-triton-3.6: $(VENV)/triton-3.6/.installed
-	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest tests/kernels -p no:cacheprovider
+	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest $(KERNEL_TESTS) -p no:cacheprovider
 
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)

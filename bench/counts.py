@@ -141,7 +141,8 @@ def count_step(setup: Setup, contender: Contender) -> StepCount:
                 weights = {id(x.untyped_storage()) for x in model.parameters()}
                 counter.count.saved_bytes = sum(x.nbytes() for key, x in saved.items() if key not in weights)
                 saved.clear()
-                stepper.update(loss, LEARNING_RATE)
+                loss.backward()
+                stepper.update(LEARNING_RATE)
     return counter.count
 
 

@@ -74,7 +74,7 @@ def plan_stages(out: Path, rehearse: bool) -> list[Stage]:
         Stage("kernels", bench("kernels", "kernels"), 2, environment=interpreter),
         Stage("cases", bench("cases", "cases"), 7),
         Stage("sweep", bench("sweep", "sweep"), 2, environment=interpreter),
-        Stage("stages", bench("stages", "breakdown", "scaling"), 3),
+        Stage("stages", bench("stages", "breakdown", "scaling", "micro_batch"), 3),
     ]
 
 

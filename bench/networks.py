@@ -53,7 +53,8 @@ def training_step(setup: Setup, contender: Contender) -> Work:
     stepper.network = as_contender(contender, model)
 
     def run() -> None:
-        stepper.update(stepper.losses(*batch)["loss"], LEARNING_RATE)
+        stepper.gradients(batch)
+        stepper.update(LEARNING_RATE)
 
     def results() -> Results:
         loss = stepper.losses(*batch)["loss"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bench import breakdown, counts, data, launches, scaling
+from bench import breakdown, counts, data, launches, micro_batch, scaling
 from bench.cases import CASES
 from bench.measure import measure_case
 from bench.work import EAGER, Setup
@@ -54,6 +54,7 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Any]]] = {
     "breakdown": _breakdown,
     "counts": _counts,
     "scaling": lambda plan: _so_far(scaling.scale(plan.setup, min(plan.repeats, 3))),
+    "micro_batch": lambda plan: _so_far(micro_batch.by_chunk_size(plan.setup, min(plan.repeats, 3))),
     "data": lambda plan: _so_far(data.measure_data(plan.tiny)),
     "sweep": lambda plan: iter([launches.sweep(plan.setup)]),
 }

@@ -158,6 +158,14 @@ def _sweep(record: Record) -> str:
     return _table(["Family", "Shipped", "ms", "Fastest", "ms", "Failed"], rows)
 
 
+def _micro_batch(record: Record) -> str:
+    rows = [
+        [str(row["micro_batch"]), f"{row['peak_mib']:,.0f}", _ms(row["median_ms"])]
+        for row in record["micro_batch"]
+    ]
+    return _table([f"micro_batch, of {record['micro_batch'][0]['clips']} clips", "Peak MiB", "Step ms"], rows)
+
+
 def _data(record: Record) -> str:
     return _table(
         ["What", "Measured"], ([row["what"], f"{_ms(row['value'])} {row['unit']}"] for row in record["data"])
@@ -172,6 +180,7 @@ TABLES: dict[str, tuple[str, Callable[[Record], str]]] = {
     "scaling": ("scaling", _scaling),
     "kernels": ("kernels", _kernels),
     "sweep": ("sweep", _sweep),
+    "micro_batch": ("micro_batch", _micro_batch),
     "data": ("data", _data),
     "counts": ("counts", _counts),
     "counted kernels": ("counts", _counted_kernels),

@@ -13,6 +13,10 @@ Item = TypeVar("Item")
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def _hidden() -> bool:
+    return console.quiet or not console.is_terminal
+
+
 def track(items: Sequence[Item], description: str) -> Iterator[Item]:
     """Iterate under a progress bar with an ETA. In a log file it leaves nothing."""
     columns = (
@@ -21,7 +25,7 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
         MofNCompleteColumn(),
         TimeRemainingColumn(),
     )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with Progress(*columns, console=console, transient=True, disable=_hidden()) as progress:
         yield from progress.track(items)
 
 
@@ -29,7 +33,7 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
 def counting(description: str) -> Iterator[Callable[[int], None]]:
     """Show a count whose end is not known. It gives the function that sets it."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.completed:,}")
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with Progress(*columns, console=console, transient=True, disable=_hidden()) as progress:
         task = progress.add_task(description, total=None)
         yield lambda count: progress.update(task, completed=count)
 

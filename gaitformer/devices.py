@@ -1,8 +1,12 @@
 """Chooses the device and the precision, and says which path runs."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
-from gait_kernels import describe_backend
+from gait_kernels import describe_backend, uses_triton
 from gaitformer.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,6 +36,31 @@ def pick_precision(name: str, device: torch.device) -> str:
 def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> torch.autocast:
     halved = dtype.itemsize == 2
     return torch.autocast(device.type, dtype if halved else None, enabled=halved, cache_enabled=cache)
+
+
+@contextmanager
+def repeatable(wanted: bool, device: torch.device, fused: bool) -> Iterator[None]:
+    """On a GPU, choose between algorithms that repeat exactly and the fastest ones. A CPU's always repeat."""
+    if device.type != "cuda":
+        yield
+        return
+    # The kernels have no atomics. The reference's attention and table lookup do, unless they are told not to.
+    strict, before = (
+        wanted and not (fused and uses_triton(device)),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    if strict:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = wanted, not wanted
+    torch.use_deterministic_algorithms(strict or before, warn_only=before)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=before)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def describe_path(fused: bool, device: torch.device, precision: str) -> str:

@@ -11,3 +11,15 @@ class InputError(GaitFormerError, ValueError):
 
 class TrainingError(GaitFormerError, RuntimeError):
     """Training cannot give a right result, and has stopped."""
+
+
+class NotFinite(TrainingError):
+    """A loss or a weight has become NaN or infinite."""
+
+
+class Stopped(GaitFormerError):
+    """A signal has ended training, after a save."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number

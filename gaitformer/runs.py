@@ -1,13 +1,9 @@
-"""A run folder: config.yaml, model.safetensors and TensorBoard's logs/."""
+"""A run folder: its settings, its model, what resuming needs, and TensorBoard's logs."""
 
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from gaitformer.configs.files import dump_config, load_config
 from gaitformer.configs.schema import Config
@@ -15,9 +11,11 @@ from gaitformer.data.partitions import Partition
 from gaitformer.errors import InputError
 from gaitformer.files import write_atomically
 from gaitformer.models.gaitformer import GaitFormer
+from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
 
-FORMAT_VERSION = "1"  # of the whole folder; it is kept in the weights' metadata
-CONFIG, WEIGHTS, LOGS, PARTITION = "config.yaml", "model.safetensors", "logs", "partition.json"
+FORMAT_VERSION = "1"  # of the folder but for its checkpoint; it is kept in the weights' metadata
+CONFIG, PARTITION, LOGS = "config.yaml", "partition.json", "logs"
+WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
@@ -25,30 +23,39 @@ class Run:
     config: Config
     model: GaitFormer
     step: int
+    validation: float | None  # the rank-1 for which these weights were kept
 
 
 def check_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; a run needs a folder")
-    for name in (WEIGHTS, CONFIG):
+    for name in (CHECKPOINT, WEIGHTS, CONFIG):
         if os.path.lexists(folder / name):
-            raise InputError(f"{folder} already holds a run ({name}); choose another folder")
+            advice = "add --resume, or " if name == CHECKPOINT else ""
+            raise InputError(f"{folder} already holds a run ({name}); {advice}choose another folder")
 
 
-def create_run(folder: Path, config: Config, partition: Partition | None = None) -> None:
-    """Claim `folder` by writing the resolved config. Of two jobs that race for it, one fails."""
-    check_unused(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / CONFIG).open("x", encoding="utf-8") as file:
-        file.write(dump_config(config))
-    if partition and config.split.partition:
-        write_atomically(folder / PARTITION, json.dumps(partition.to_json(), indent=1).encode())
+def save_partition(folder: Path, partition: Partition) -> None:
+    write_atomically(folder / PARTITION, json.dumps(partition.to_json(), indent=1).encode())
 
 
-def save_weights(folder: Path, model: GaitFormer, step: int) -> None:
-    """Replace the weights atomically: a failed save leaves the earlier ones."""
-    content = save(model.state_dict(), metadata={"format_version": FORMAT_VERSION, "step": str(step)})
-    write_atomically(folder / WEIGHTS, content)
+def save_config(folder: Path, config: Config) -> None:
+    write_atomically(folder / CONFIG, dump_config(config).encode())
+
+
+def save_weights(folder: Path, model: GaitFormer, step: int, validation: float | None = None) -> None:
+    scored = {} if validation is None else {"validation": repr(validation)}
+    write_tensors(folder / WEIGHTS, model.state_dict(), FORMAT_VERSION, {"step": str(step)} | scored)
+
+
+def best_validation(folder: Path) -> float | None:
+    if not (folder / WEIGHTS).exists():
+        return None
+    return _validation(read_tensors(folder / WEIGHTS, FORMAT_VERSION, load=False)[1])
+
+
+def _validation(metadata: dict[str, str]) -> float | None:
+    return float(metadata["validation"]) if "validation" in metadata else None
 
 
 def load_run(folder: Path, fused: bool = False) -> Run:
@@ -57,30 +64,10 @@ def load_run(folder: Path, fused: bool = False) -> Run:
         if not (folder / name).is_file():
             problem = f"has no {name}" if folder.is_dir() else "is not a folder"
             raise InputError(f"{folder} {problem}; expected a run that `gaitformer train` has saved")
-    weights, step = _read_weights(folder / WEIGHTS)
+    weights, metadata = read_tensors(folder / WEIGHTS, FORMAT_VERSION)
     config = load_config(folder / CONFIG)
     model = GaitFormer(config.model, fused)
-    expected, found = (
-        {name: x.shape for name, x in state.items()} for state in (model.state_dict(), weights)
-    )
-    if differing := expected.items() ^ found.items():
-        raise InputError(f"{folder}: {WEIGHTS} does not fit the model in {CONFIG}, at {min(differing)[0]!r}")
+    if misfit := first_misfit(model.state_dict(), weights):
+        raise InputError(f"{folder}: {WEIGHTS} does not fit the model in {CONFIG}, at {misfit!r}")
     model.load_state_dict(weights)
-    return Run(config, model.eval(), step)
-
-
-def _read_weights(path: Path) -> tuple[dict[str, torch.Tensor], int]:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            weights = {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
-        raise InputError(f"{path} is truncated or corrupt ({error})") from None
-    version, step = metadata.get("format_version"), metadata.get("step", "")
-    if version not in (None, FORMAT_VERSION):
-        raise InputError(
-            f"{path} has format {version!r}, and this release reads format {FORMAT_VERSION}: upgrade"
-        )
-    if version is None or not step.isdecimal():
-        raise InputError(f"{path} was not written by `gaitformer train`")
-    return weights, int(step)
+    return Run(config, model.eval(), int(metadata["step"]), _validation(metadata))

@@ -7,14 +7,14 @@ from safetensors.torch import save_file
 from gaitformer.configs.files import dump_config
 from gaitformer.errors import InputError
 from gaitformer.models.gaitformer import GaitFormer
-from gaitformer.runs import create_run, load_run, save_weights
+from gaitformer.runs import load_run, save_config, save_weights
 from tests.helpers import tiny_config
 
 
 @pytest.fixture
 def model(tmp_path):
     model = GaitFormer(tiny_config().model)
-    create_run(tmp_path, tiny_config())
+    save_config(tmp_path, tiny_config())
     save_weights(tmp_path, model, 3)
     return model
 

@@ -37,7 +37,8 @@ def run(args: Namespace) -> None:
     from gaitformer.evaluation.protocols import score
     from gaitformer.evaluation.report import format_score
     from gaitformer.runs import check_unused
-    from gaitformer.training.loop import initial_model, train
+    from gaitformer.training.loop import Job, train
+    from gaitformer.training.starting import initial_model
 
     config = load_config("demo", {"steps": str(args.steps)} if args.steps else None)
     device = pick_device(args.device)
@@ -57,7 +58,7 @@ def run(args: Namespace) -> None:
             for subjects, role in ((split.train, "training"), (split.test, "test"))
         )
     labels = [sequence.label for sequence in unseen]
-    models = initial_model(config, fused=True).to(device), train(config, seen, out, fused=True, device=device)
+    models = initial_model(config, fused=True).to(device), train(config, seen, Job(out, True, device), split)
     before, after = (
         score(dataset.name, embed_sequences(model, unseen, config.test_frames), labels, split)
         for model in models

@@ -2,6 +2,7 @@
 
 example:
   gaitformer eval runs/small --data data/casia-b --fused --json results.json
+  torchrun --nproc-per-node 4 -m gaitformer eval runs/grew --data data/grew --submission grew.zip
 """
 
 from argparse import ArgumentParser, Namespace
@@ -14,6 +15,8 @@ from gaitformer.configs.schema import SplitConfig
 from gaitformer.errors import InputError
 
 if TYPE_CHECKING:
+    import torch
+
     from gaitformer.data.datasets import Dataset
     from gaitformer.data.partitions import Partition
 
@@ -75,16 +78,22 @@ def choose_test_subjects(args: Namespace, dataset: "Dataset", trained: SplitConf
 
 
 def run(args: Namespace) -> None:
+    from gaitformer import distributed
+
+    with distributed.join(args.device) as device:
+        _evaluate(args, device, is_first=distributed.rank() == 0)
+
+
+def _evaluate(args: Namespace, device: "torch.device", is_first: bool) -> None:
     from gaitformer.console import console
     from gaitformer.data.datasets import load_sequences, open_dataset
     from gaitformer.data.layouts import DISTRACTOR, PROBE
     from gaitformer.data.splits import select
-    from gaitformer.devices import describe_path, pick_device
+    from gaitformer.devices import describe_path
     from gaitformer.evaluation.embed import embed_sequences
     from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
     from gaitformer.runs import load_run
 
-    device = pick_device(args.device)
     saved = load_run(args.run, args.fused)
     with open_dataset(args.data, args.dataset, prefer=saved.config.split.dataset) as dataset:
         partition = choose_test_subjects(args, dataset, saved.config.split)
@@ -97,8 +106,11 @@ def run(args: Namespace) -> None:
 
     frames = None if args.all_frames else saved.config.test_frames
     path = describe_path(args.fused, device, "fp32")
-    console.print(f"{path}\nWeights of step {saved.step:,} of {saved.config.steps:,}.")
+    best = "" if saved.validation is None else ", the best in validation"
+    console.print(f"{path}\nWeights of step {saved.step:,} of {saved.config.steps:,}{best}.")
     values = embed_sequences(saved.model.to(device), sequences, frames, args.batch_size)
+    if not is_first:
+        return
     sampling = "all frames" if frames is None else f"{frames} segment centres"
     embeddings = Embeddings(values, [sequence.label for sequence in sequences], sampling)
     if args.embeddings:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from gaitformer.cli import demo, evaluate, prepare, score, train
 from gaitformer.cli.options import Parser
 from gaitformer.configs.settings import unknown_setting
-from gaitformer.errors import GaitFormerError
+from gaitformer.errors import GaitFormerError, Stopped
 
 _COMMANDS = {"demo": demo, "prepare": prepare, "train": train, "eval": evaluate, "score": score}
 
@@ -42,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         _COMMANDS[args.command].run(args)
+    except Stopped as stop:
+        print(f"gaitformer: {stop}", file=sys.stderr)
+        return stop.status
     except (GaitFormerError, OSError) as error:
         print(f"gaitformer: error: {error}", file=sys.stderr)
         return 1

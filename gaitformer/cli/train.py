@@ -2,6 +2,7 @@
 
 example:
   gaitformer train --config casiab-small --data data/casia-b --out runs/small --fused --optimizer.lr 0.002
+  torchrun --nproc-per-node 4 -m gaitformer train --config casiab --data data/casia-b --out runs/a --resume
 """
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
@@ -9,23 +10,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from gaitformer.cli.options import add_data_and_path, add_partition, whole
-from gaitformer.configs.files import load_config, preset_names
+from gaitformer.configs.files import load_config, override, preset_names
+from gaitformer.configs.schema import Config
 from gaitformer.configs.settings import describe_settings
+from gaitformer.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s --config PRESET_OR_FILE --data PATH --out RUN [--fused] [--SETTING VALUE ...]"
+    parser.usage = "%(prog)s --config PRESET_OR_FILE --data PATH --out RUN [options] [--SETTING VALUE ...]"
     parser.add_argument(
-        "--config",
-        required=True,
-        metavar="PRESET_OR_FILE",
-        help=f"{', '.join(preset_names())}, or a YAML file",
+        "--config", metavar="PRESET_OR_FILE", help=f"{', '.join(preset_names())}, or a YAML file"
     )
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="RUN", help="a folder that holds no run yet"
-    )
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run's folder")
     add_data_and_path(parser)
     add_partition(parser)
+    parser.add_argument(
+        "--resume", action="store_true", help="continue RUN if it has begun; --config may then be left out"
+    )
+    parser.add_argument(
+        "--init", type=Path, metavar="RUN", help="start from its weights, but for the classifier"
+    )
     parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
     parser.add_argument(
         "--workers",
@@ -35,10 +39,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     settings = parser.add_argument_group("settings, each overriding the config")
     for name, setting in describe_settings().items():
-        settings.add_argument(f"--{name}", default=SUPPRESS, metavar="X", help=setting.help)
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        settings.add_argument(*spellings, dest=name, default=SUPPRESS, metavar="X", help=setting.help)
 
 
-def run(args: Namespace) -> None:
+def read_settings(args: Namespace) -> tuple[Config, set[str]]:
+    """The settings, and the names of those that the command line gave."""
     known = describe_settings()
     overrides = {name: text for name, text in vars(args).items() if name in known}
     if args.partition:
@@ -47,27 +53,43 @@ def run(args: Namespace) -> None:
         "split.partition",
         "split.test_share",
         "split.seed",
-    }:  # these replace the file's split
+    }:  # they replace the file's split
         overrides = dict.fromkeys(["split.partition", "split.train", "split.test"], "") | overrides
-    config = load_config(args.config, overrides)
+    if args.config:
+        return load_config(args.config, overrides), set(overrides)
 
+    from gaitformer.training.checkpoint import read_header
+
+    if not (saved := args.resume and read_header(args.out)):
+        raise InputError(f"--config is required{f', since {args.out} holds no run to resume' * args.resume}")
+    return override(saved.config, overrides), set(overrides)
+
+
+def run(args: Namespace) -> None:
+    config, overridden = read_settings(args)
+
+    from gaitformer import distributed
     from gaitformer.console import console
     from gaitformer.data.datasets import load_sequences, open_dataset
     from gaitformer.data.splits import as_settings, choose_split, select
-    from gaitformer.devices import pick_device
     from gaitformer.evaluation.protocols import check_scorable
     from gaitformer.runs import PARTITION, check_unused
-    from gaitformer.training.loop import train
+    from gaitformer.training.checkpoint import read_header
+    from gaitformer.training.loop import Job, train
 
-    check_unused(args.out)
-    device = pick_device(args.device)
-    with open_dataset(args.data, config.split.dataset) as dataset:
-        partition = choose_split(dataset.name, dataset.labels, config.split, dataset.partition)
-        console.print(f"Test subjects: {partition.origin}.")
-        chosen = select(dataset.labels, partition, "training", args.data)
-        if partition.test or dataset.name != "custom":
-            tested = select(dataset.labels, partition, "test", args.data)
-            check_scorable(dataset.name, [dataset.labels[index] for index in tested], partition)
-        sequences = load_sequences(dataset, chosen, partition.train, "training")
-    config = replace(config, split=as_settings(dataset.name, config.split, partition, PARTITION))
-    train(config, sequences, args.out, args.fused, device, args.compile, args.workers, partition)
+    if not (args.resume and read_header(args.out)):
+        check_unused(args.out)
+    with distributed.join(args.device) as device:
+        with open_dataset(args.data, config.split.dataset) as dataset:
+            partition = choose_split(dataset.name, dataset.labels, config.split, dataset.partition)
+            console.print(f"Test subjects: {partition.origin}.")
+            chosen = select(dataset.labels, partition, "training", args.data)
+            if partition.test or dataset.name != "custom":
+                tested = select(dataset.labels, partition, "test", args.data)
+                check_scorable(dataset.name, [dataset.labels[index] for index in tested], partition)
+            sequences = load_sequences(dataset, chosen, partition.train, "training")
+        config = replace(config, split=as_settings(dataset.name, config.split, partition, PARTITION))
+        job = Job(
+            args.out, args.fused, device, args.compile, args.workers, args.init, args.resume, overridden
+        )
+        train(config, sequences, job, partition)

@@ -46,8 +46,12 @@ def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> 
         if base not in preset_names():
             raise InputError(f"{source}: base must be one of {', '.join(preset_names())}, got {base!r}")
         settings = _read(base) | settings
-    settings |= overrides or {}
+    return override(Config(), settings | (overrides or {}))
 
+
+def override(config: Config, settings: dict[str, Any]) -> Config:
+    """`config` with other values, each given as text under its dotted name."""
+    settings = dict(settings)
     known = describe_settings()
     for section in {name.rpartition(".")[0] for name in known} - {""}:
         if settings.pop(section, "") != "":  # it is empty once its last line is commented out
@@ -57,7 +61,7 @@ def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> 
 
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(Config)
-    values = asdict(Config())
+    values = asdict(config)
     for name, text in settings.items():
         section, _, key = name.rpartition(".")
         try:
@@ -78,14 +82,27 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False)
 
 
+def parse_config(text: str, path: Path) -> Config:
+    """What `dump_config` gave, as kept in the file at `path`."""
+    return override(Config(), _parse(text, path))
+
+
+def flatten_config(config: Config) -> dict[str, Any]:
+    return _flatten(asdict(config))
+
+
 def _read(source: str | Path) -> dict[str, Any]:
     path = _PRESETS / f"{source}.yaml" if source in preset_names() else Path(source)
     if not path.is_file():
         raise InputError(f"{source} is neither a file nor a preset ({', '.join(preset_names())})")
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 10} KiB, too large for a file of settings")
+    return _parse(path.read_bytes(), path)
+
+
+def _parse(text: bytes | str, path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _TextLoader)
+        content = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):

@@ -217,6 +217,25 @@ class OptimizerConfig:
 
 
 @dataclass(frozen=True)
+class ValidationConfig:
+    """Scoring on training subjects that are held out. The run's model is then the one that scored best.
+
+    Args:
+        subjects: Training subjects to hold out for validation, or 0 for none.
+        every: Steps between validations.
+    """
+
+    subjects: int = 0
+    every: int = 1000
+
+    def __post_init__(self) -> None:
+        _require(self, "validation.", "subjects", 0)
+        _require(self, "validation.", "every", 1)
+        if self.subjects == 1:
+            raise InputError("validation.subjects must be at least 2, since one is always recognised")
+
+
+@dataclass(frozen=True)
 class Config:
     """Settings.
 
@@ -224,14 +243,18 @@ class Config:
         steps: Training steps.
         seed: Seed of the initial weights and of the batches.
         precision: Precision of training. auto is bf16 on a GPU that has it, fp16 on another, fp32 on a CPU.
+        micro_batch: Clips that a device takes at a time, or 0 for all. The losses still see the whole batch.
+        deterministic: On a GPU, use algorithms that repeat exactly, in place of the fastest.
         test_frames: Frames that evaluation takes from each sequence, at the segments' centres.
         log_every: Steps between log entries.
-        save_every: Steps between saves of the weights.
+        save_every: Steps between checkpoints.
     """
 
     steps: int = 100_000
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    micro_batch: int = 0
+    deterministic: bool = True
     test_frames: int = 30
     log_every: int = 50
     save_every: int = 1000
@@ -241,7 +264,9 @@ class Config:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
 
     def __post_init__(self) -> None:
         _require(self, "", "steps test_frames log_every save_every", 1)
+        _require(self, "", "micro_batch", 0)
         _require(self, "", "seed", 0, 2**63 - 1)

@@ -9,6 +9,7 @@ from gaitformer.configs.schema import Config
 from gaitformer.errors import InputError
 
 _EXPECTED = {
+    bool: "true or false",
     int: "a whole number",
     float: "a number such as 0.001",
     int | None: "a whole number",

@@ -11,6 +11,8 @@ from gaitformer.configs.schema import BatchConfig
 from gaitformer.data.sequence import MARGIN, SIZE, Sequence
 from gaitformer.errors import InputError
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class Clips:
@@ -63,8 +65,8 @@ class BatchSampler:
                 f"batch.subjects is {config.subjects}, but the data has {len(self.classes)} training subjects"
             )
 
-    def draw(self, rng: np.random.Generator) -> tuple[Clips, Tensor]:
-        """Return the clips and their class labels [N]."""
+    def draw(self, rng: np.random.Generator, share: slice = _ALL) -> tuple[Clips, Tensor]:
+        """A share of the clips, and the class labels [N] of all. The share changes no draw."""
         count = self.config.sequences
         labels = rng.choice(len(self.classes), self.config.subjects, replace=False)
         chosen = []
@@ -73,4 +75,4 @@ class BatchSampler:
             # A subject with too few walks repeats them in turn.
             chosen += [walks[index] for index in np.resize(rng.permutation(len(walks)), count)]
         picks = [tsn_indices(len(walk.frames), self.config.frames, rng) for walk in chosen]
-        return stack_clips(chosen, picks), torch.from_numpy(labels.repeat(count))
+        return stack_clips(chosen[share], picks[share]), torch.from_numpy(labels.repeat(count))

@@ -2,9 +2,11 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from gait_kernels import uses_triton, without_triton
+from gaitformer import distributed
 from gaitformer.console import track
 from gaitformer.data.sampling import Clips, model_input, stack_clips, tsn_indices
 from gaitformer.data.sequence import Sequence
@@ -28,26 +30,38 @@ def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
 
 
 def embed_sequences(
-    model: GaitFormer, sequences: list[Sequence], frames: int | None, batch_size: int | None = None
-) -> Tensor:
+    model: GaitFormer, sequences: list[Sequence], frames: int | None, batch_size: int | None = None,
+    progress: bool = True,
+) -> Tensor:  # fmt: skip
     """Embeddings [N, parts, dim] on the CPU, from `frames` segment centres or, with None, from all frames.
 
     This runs in full fp32. In less, rounding would depend on the batch size enough to change a ranking.
+    Several processes take turns at the same batches; the first gets all the embeddings, and the others none.
     """
-    embedder = Embedder(model)
-    device = embedder.device
+    embedder, rank, size = Embedder(model), distributed.rank(), distributed.size()
+    device, shape = embedder.device, (model.config.parts * model.config.tokens, model.config.embedding_dim)
     lengths = [len(sequence.frames) for sequence in sequences]
     picks = [np.arange(length) if frames is None else tsn_indices(length, frames) for length in lengths]
     batches = plan_batches(list(map(len, picks)), batch_size or (64 if device.type == "cuda" else 4))
-    embeddings = torch.empty(
-        len(sequences), model.config.parts * model.config.tokens, model.config.embedding_dim
-    )
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for batch in track(batches, "Embedding"):
-            clips = stack_clips([sequences[index] for index in batch], [picks[index] for index in batch])
-            embeddings[batch] = _embed(embedder, clips)
-            if batch is batches[0] and model.fused and uses_triton(device):
-                _check_kernels(embedder, clips, embeddings[batch])
+    rounds = [batches[first : first + size] for first in range(0, len(batches), size)]
+    embeddings = torch.empty(0 if rank else len(sequences), *shape)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        for turn in track(rounds, "Embedding") if progress else rounds:
+            if rank >= len(turn):
+                break
+            clips = stack_clips(
+                [sequences[index] for index in turn[rank]], [picks[index] for index in turn[rank]]
+            )
+            own = _embed(embedder, clips)
+            if turn is rounds[0] and model.fused and uses_triton(device):
+                _check_kernels(embedder, clips, own)
+            if rank:
+                dist.send(own.contiguous(), 0)
+                continue
+            embeddings[turn[0]] = own
+            for other, batch in enumerate(turn[1:], start=1):
+                dist.recv(theirs := torch.empty(len(batch), *shape), other)
+                embeddings[batch] = theirs
     return embeddings
 
 

@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gaitformer import distributed
 from gaitformer.configs.schema import Config
 from gaitformer.data.augment import apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import BatchSampler
 
 
 class Batch(NamedTuple):
+    """This process's clips, and the labels of every process's."""
+
     frames: Tensor  # [N, T, 64, 44] in 0..1
     frame_numbers: Tensor
     labels: Tensor
@@ -33,21 +36,27 @@ class HostBatch(NamedTuple):
         return Batch(apply_augmentation(moved.frames, moved.warps, moved.erasures), *moved[1:3])
 
 
-def draw_on_host(sampler: BatchSampler, config: Config, step: int, device: torch.device) -> HostBatch:
-    """It depends only on the data, the seed and the step."""
+def draw_on_host(
+    sampler: BatchSampler, config: Config, step: int, device: torch.device, share: slice | None = None
+) -> HostBatch:
+    """The whole batch depends only on the data, the seed and the step, however many processes share it."""
     rng = np.random.default_rng([config.seed, step])
-    clips, labels = sampler.draw(rng)
-    batch = HostBatch(
-        clips.frames, clips.frame_numbers, labels, *draw_augmentation(len(labels), config.augment, rng)
+    share = share or distributed.share(config.batch.subjects * config.batch.sequences)
+    clips, labels = sampler.draw(rng, share)
+    warps, erasures = (
+        None if x is None else x[share] for x in draw_augmentation(len(labels), config.augment, rng)
     )
+    batch = HostBatch(clips.frames, clips.frame_numbers, labels, warps, erasures)
     if device.type != "cuda":
         return batch
     with torch.cuda.device(device):  # a new thread starts on GPU 0
         return HostBatch._make(None if x is None else x.pin_memory() for x in batch)
 
 
-def draw_batch(sampler: BatchSampler, config: Config, step: int, device: torch.device) -> Batch:
-    return draw_on_host(sampler, config, step, device).finish(device)
+def draw_batch(
+    sampler: BatchSampler, config: Config, step: int, device: torch.device, share: slice | None = None
+) -> Batch:
+    return draw_on_host(sampler, config, step, device, share).finish(device)
 
 
 def stream_batches(

@@ -1,69 +1,176 @@
 """Trains a model on sequences, into a run folder."""
 
-from contextlib import closing
-from dataclasses import replace
+import signal
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
+from gaitformer import distributed
 from gaitformer.configs.schema import Config
 from gaitformer.console import console, duration, track
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.sequence import Sequence
-from gaitformer.devices import DTYPES, describe_path, pick_precision
-from gaitformer.errors import TrainingError
+from gaitformer.devices import DTYPES, describe_path, is_out_of_memory, pick_precision, repeatable
+from gaitformer.errors import InputError, NotFinite, Stopped, TrainingError
+from gaitformer.files import lock_folder
 from gaitformer.models.gaitformer import GaitFormer
-from gaitformer.runs import LOGS, create_run, save_weights
+from gaitformer.runs import LOGS, check_unused
 from gaitformer.training.agreement import check_paths_agree
 from gaitformer.training.batches import draw_batch, stream_batches
+from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
 from gaitformer.training.monitor import Monitor
+from gaitformer.training.saving import Saver
+from gaitformer.training.signals import stop_requests
+from gaitformer.training.starting import continued_config, initial_model, load_all_but_classifier
 from gaitformer.training.step import Stepper, learning_rate
+from gaitformer.training.validation import Validation, hold_out
 
 _CHECKED_CLIPS = 2
 
 
-def initial_model(config: Config, fused: bool) -> GaitFormer:
-    """The weights that training starts from. They depend on the seed, not on the path or the device."""
-    torch.manual_seed(config.seed)
-    return GaitFormer(config.model, fused)
+@dataclass(frozen=True)
+class Job:
+    """How one job runs. Unlike the settings, all of it may change when a run is resumed."""
+
+    out: Path
+    fused: bool
+    device: torch.device
+    compiled: bool = False
+    workers: int | None = None
+    init: Path | None = None
+    resume: bool = False
+    overridden: set[str] = field(default_factory=set)  # the settings that the command line gave
 
 
 def train(
-    config: Config, sequences: list[Sequence], out: Path, fused: bool, device: torch.device,
-    compiled: bool = False, workers: int | None = None, partition: Partition | None = None,
-) -> GaitFormer:  # fmt: skip
-    """Nothing is written until the data and, if `fused`, the kernels have passed their checks."""
-    sampler = BatchSampler(sequences, config.batch)
-    config = replace(config, model=replace(config.model, classes=len(sampler.classes)))
-    precision = pick_precision(config.precision, device)
-    console.print(describe_path(fused, device, precision))
-    model = initial_model(config, fused).to(device)
-    if fused:
-        frames, numbers, _ = draw_batch(sampler, config, 0, device)
-        error = check_paths_agree(model, frames[:_CHECKED_CLIPS], numbers[:_CHECKED_CLIPS], DTYPES[precision])
-        console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
+    config: Config, sequences: list[Sequence], job: Job, partition: Partition | None = None
+) -> GaitFormer:
+    """Nothing is written until the data and, if fused, the kernels have passed their checks."""
+    data = summarise_data(sequences, partition)
+    config = replace(
+        config, model=replace(config.model, classes=max(1, data.subjects - config.validation.subjects))
+    )
+    if saved := read_header(job.out) if job.resume else None:
+        config = continued_config(saved, config, data, job.overridden, job.out)
+        if config.split.partition:
+            config = replace(config, split=replace(config.split, partition=Path(config.split.partition).name))
+    sequences, validation = hold_out(sequences, config)
+    sampler, header = BatchSampler(sequences, config.batch), Header(saved.step if saved else 0, config, data)
+    _check_processes(header, job)
 
-    create_run(out, config, partition)
-    torch.backends.cudnn.benchmark = True
-    stepper = Stepper(model, config, DTYPES[precision], compiled)
-    if compiled:
+    with ExitStack() as held, repeatable(config.deterministic, job.device, job.fused):
+        stepper = _set_up(config, sampler, partition, job, resuming=saved is not None)
+        distributed.on_first(lambda: _claim(held, job.out, saved))
+        if saved:
+            console.print(f"Resuming {job.out} after step {restore_checkpoint(job.out, stepper):,}.")
+        elif job.resume:
+            console.print(f"{job.out} has no checkpoint yet, so the run starts at step 1.")
+        saver = Saver(job.out, stepper, header)
+        try:
+            _run_steps(stepper, sampler, validation, saver, job, partition)
+        except (NotFinite, RuntimeError, MemoryError) as error:
+            raise _explained(error, saver) from None
+    return stepper.model
+
+
+def _check_processes(header: Header, job: Job) -> None:
+    clips = header.config.batch.subjects * header.config.batch.sequences
+    if distributed.size() > clips:
+        raise InputError(f"{distributed.size()} processes cannot share a batch of {clips} clips")
+    views = distributed.gather((header, job.fused))
+    if any(view != views[0] for view in views):
+        raise InputError(
+            "the processes differ in their settings, data or checkpoint; all must see one run folder"
+        )
+
+
+def _set_up(
+    config: Config, sampler: BatchSampler, partition: Partition | None, job: Job, resuming: bool
+) -> Stepper:
+    precision = pick_precision(config.precision, job.device)
+    console.print(describe_path(job.fused, job.device, precision))
+    model = initial_model(config, job.fused).to(job.device)
+    if job.fused:
+        frames, numbers, _ = draw_batch(sampler, config, 0, job.device, slice(_CHECKED_CLIPS))
+        error = check_paths_agree(model, frames, numbers, DTYPES[precision])
+        console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
+    if job.init and not resuming:
+        load_all_but_classifier(model, config, partition, job.init)
+    if job.compiled:
         console.print("torch.compile builds the model during the first step, which can take minutes.")
-    steps = range(1, config.steps + 1)
-    workers = (2 if device.type == "cuda" else 0) if workers is None else workers
-    batches = stream_batches(sampler, config, steps, device, workers)
-    with closing(Monitor(out / LOGS, config)) as monitor, closing(batches):
+    return Stepper(model, config, DTYPES[precision], job.compiled)
+
+
+def _claim(held: ExitStack, folder: Path, saved: Header | None) -> None:
+    """Lock the folder until training ends, and make sure that no other job got there first."""
+    if saved is None:
+        check_unused(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    held.enter_context(lock_folder(folder))
+    if saved is None:
+        check_unused(folder)
+    elif read_header(folder) != saved:
+        raise InputError(f"another job has just written to {folder}; resume again")
+
+
+def _run_steps(
+    stepper: Stepper, sampler: BatchSampler, validation: Validation | None, saver: Saver, job: Job,
+    partition: Partition | None,
+) -> None:  # fmt: skip
+    config, done = stepper.config, saver.header.step
+    steps = range(done + 1, config.steps + 1)
+    workers = (2 if job.device.type == "cuda" else 0) if job.workers is None else job.workers
+    with ExitStack() as stack:
+        stop_requested = stack.enter_context(stop_requests())
+        saver.begin(partition)
+        monitor = stack.enter_context(closing(Monitor(job.out / LOGS, config, done)))
+        batches = stack.enter_context(closing(stream_batches(sampler, config, steps, job.device, workers)))
+        if distributed.size() > 2:
+            stepper.settle(draw_batch(sampler, config, 0, job.device))
         for step in track(steps, "Training"):
             lr = learning_rate(step, config.steps, config.optimizer)
-            losses = stepper.losses(*next(batches))
-            stepper.update(losses["loss"], lr)
-            monitor.record(losses)
-            saving = step % config.save_every == 0 or step == config.steps
-            if saving or step % config.log_every == 0:
+            monitor.record(stepper.gradients(next(batches)))
+            stepper.update(lr)
+            stop, last = stop_requested(), step == config.steps
+            saving = stop or last or step % config.save_every == 0
+            validating = validation and (last or step % config.validation.every == 0)
+            if saving or validating or step % config.log_every == 0:
                 monitor.log(step, lr)
+            if saving or validating:
+                saver.check_finite(step)
+            if validation and validating:
+                score = validation.rank1(stepper.model)
+                saver.keep_if_best(step, score)
+                if score is not None:
+                    monitor.plot("validation/rank1", score, step)
+                    console.print(f"step {step}  validation rank-1 {score:.1f}  best {saver.best:.1f}")
             if saving:
-                if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
-                    raise TrainingError(f"the weights are not finite at step {step}, so they were not saved")
-                save_weights(out, model, step)
-        console.print(f"Trained {config.steps:,} steps in {duration(monitor.elapsed)}. The run is in {out}")
-    return model
+                saver.save(step)
+            if stop and not last:
+                name = signal.Signals(stop).name
+                raise Stopped(
+                    f"{name}: saved step {step:,} of {config.steps:,}; continue with --resume", stop
+                )
+        console.print(f"Trained {len(steps):,} steps in {duration(monitor.elapsed)}. The run is in {job.out}")
+
+
+def _explained(error: Exception, saver: Saver) -> Exception:
+    config = saver.header.config
+    if isinstance(error, NotFinite):
+        precision = pick_precision(config.precision, saver.stepper.device)
+        remedy = "a lower --optimizer.lr" + (
+            "" if precision == "fp32" else f", or --precision fp32 for {precision}"
+        )
+        return TrainingError(
+            f"{error}. The checkpoint of step {saver.header.step:,} is finite; --resume from it with {remedy}"
+        )
+    if is_out_of_memory(error):
+        clips = config.micro_batch or -(-config.batch.subjects * config.batch.sequences // distributed.size())
+        return TrainingError(
+            f"out of memory with {clips} clips at a time. Add --resume --micro_batch {max(1, clips // 2)}, "
+            "which takes fewer at a time and keeps the losses over the whole batch"
+        )
+    return error

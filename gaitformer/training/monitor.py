@@ -1,5 +1,6 @@
-"""Reports training to the terminal and to TensorBoard, and stops it once the loss is not finite."""
+"""Reports training to the terminal and to TensorBoard, and finds the step at which a loss was not finite."""
 
+import math
 import time
 from pathlib import Path
 
@@ -7,17 +8,20 @@ import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from gaitformer import distributed
 from gaitformer.configs.schema import Config
 from gaitformer.console import console, duration
-from gaitformer.errors import TrainingError
+from gaitformer.errors import NotFinite
 
 
 class Monitor:
     """Losses stay on the device until `log` reads them, since each read waits for the GPU."""
 
-    def __init__(self, logs: Path, config: Config) -> None:
-        self._writer = SummaryWriter(str(logs))
-        self._config = config
+    def __init__(self, logs: Path, config: Config, done: int = 0) -> None:
+        """`done` steps came before. TensorBoard hides what an earlier job logged beyond them."""
+        first = distributed.rank() == 0
+        self._writer = SummaryWriter(str(logs), purge_step=done + 1) if first else None
+        self._config, self._done, self._last_loss = config, done, math.nan
         self._pending: list[dict[str, Tensor]] = []
         self._started = self._logged = time.perf_counter()
 
@@ -33,23 +37,34 @@ class Monitor:
             name: torch.stack([losses[name] for losses in self._pending]).cpu() for name in self._pending[0]
         }
         count = len(self._pending)
-        if not all(finite := history["loss"].isfinite().tolist()):
-            raise TrainingError(
-                f"the loss is not finite at step {step - count + 1 + finite.index(False)}; "
-                "try a lower --optimizer.lr, or --precision fp32"
-            )
+        self._check_finite(history, step - count + 1)
         now = time.perf_counter()
         clips = count * self._config.batch.subjects * self._config.batch.sequences
         scalars = {name: values.mean().item() for name, values in history.items()}
         scalars |= {"learning_rate": lr, "clips_per_second": clips / (now - self._logged)}
         for name, value in scalars.items():
-            self._writer.add_scalar(f"train/{name}", value, step)
+            self.plot(f"train/{name}", value, step)
         terms = "  ".join(f"{name} {scalars[name]:.3f}" for name in ("loss", "triplet", "arcface"))
         console.print(
             f"step {step}/{self._config.steps}  {terms}  {scalars['clips_per_second']:.0f} clips/s  "
-            f"ETA {duration(self.elapsed * (self._config.steps - step) / step)}"
+            f"ETA {duration(self.elapsed * (self._config.steps - step) / (step - self._done))}"
         )
         self._pending, self._logged = [], now
 
+    def _check_finite(self, history: dict[str, Tensor], first_step: int) -> None:
+        for index, loss in enumerate(history["loss"].tolist()):
+            if not math.isfinite(loss):
+                terms = ", ".join(f"{name} {history[name][index]:.3g}" for name in ("triplet", "arcface"))
+                before = (
+                    f"{self._last_loss:.3g} a step before" if math.isfinite(self._last_loss) else "its first"
+                )
+                raise NotFinite(f"the loss is not finite at step {first_step + index} ({terms}; {before})")
+            self._last_loss = loss
+
+    def plot(self, name: str, value: float, step: int) -> None:
+        if self._writer:
+            self._writer.add_scalar(name, value, step)
+
     def close(self) -> None:
-        self._writer.close()
+        if self._writer:
+            self._writer.close()

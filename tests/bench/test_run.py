@@ -22,7 +22,7 @@ def no_ceilings(monkeypatch):
 
 
 def test_every_case_and_section_reaches_the_tables_the_json_and_the_plot(tmp_path):
-    sections = ["--sections", "cases", "breakdown", "scaling", "data"]
+    sections = ["--sections", "cases", "breakdown", "scaling", "data", "micro_batch"]
     tables = run_python(ROOT / "bench/run.py", *TINY, *sections, "--json", tmp_path / "out.json").stdout
     record = json.loads((tmp_path / "out.json").read_text())
     assert list(record["cases"]) == list(CASES) and all(case.title in tables for case in CASES.values())
@@ -32,6 +32,8 @@ def test_every_case_and_section_reaches_the_tables_the_json_and_the_plot(tmp_pat
     assert {(point["clips"], point["steps"]) for point in record["scaling"]} >= {(2, 2), (20, 2), (2, 20)}
     assert all(ms > 0 and stage in tables for stage, ms in record["breakdown"]["fused"].items())
     assert len(record["data"]) == 10 and all(row["what"] in tables for row in record["data"])
+    peaks = [row["peak_mib"] for row in record["micro_batch"]]
+    assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
     plot(record, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").stat().st_size > 20_000
 

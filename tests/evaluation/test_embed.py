@@ -5,7 +5,7 @@ from gaitformer.data.sampling import model_input
 from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
 from gaitformer.evaluation.embed import embed_sequences, plan_batches
-from gaitformer.training.loop import initial_model
+from gaitformer.training.starting import initial_model
 from tests.helpers import read_subjects, tiny_config
 
 

@@ -12,7 +12,8 @@ from gaitformer.devices import DTYPES
 from gaitformer.errors import TrainingError
 from gaitformer.training.agreement import check_paths_agree
 from gaitformer.training.batches import draw_batch
-from gaitformer.training.loop import initial_model, train
+from gaitformer.training.loop import Job, train
+from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
 from tests.helpers import read_subjects, relative_error, tiny_config
 
@@ -95,8 +96,6 @@ def test_a_faulty_kernel_stops_training_before_anything_is_written(
         train(
             tiny_config(precision=precision),
             read_subjects(walkers, "1-4"),
-            tmp_path,
-            True,
-            torch.device("cpu"),
+            Job(tmp_path, True, torch.device("cpu")),
         )
     assert list(tmp_path.iterdir()) == []

@@ -10,8 +10,10 @@ from gaitformer.devices import DTYPES, pick_device
 from gaitformer.errors import TrainingError
 from gaitformer.runs import load_run
 from gaitformer.training import batches
-from gaitformer.training.loop import initial_model, train
+from gaitformer.training.checkpoint import read_header
+from gaitformer.training.loop import Job, train
 from gaitformer.training.monitor import Monitor
+from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper, build_optimizer, learning_rate
 from tests.helpers import read_subjects, tiny_config
 from tests.host_reads import refuse_host_reads
@@ -45,7 +47,7 @@ def test_only_matrices_and_convolutions_decay():
 
 def test_the_loss_falls_and_tensorboard_has_the_curves(sequences, tmp_path):
     config = tiny_config(steps=60, log_every=20, batch__subjects=4, batch__sequences=4)
-    train(config, sequences, tmp_path, True, pick_device())
+    train(config, sequences, Job(tmp_path, True, pick_device()))
     events = EventAccumulator(str(tmp_path / "logs")).Reload()
     assert {"train/triplet", "train/arcface", "train/learning_rate"} <= set(events.Tags()["scalars"])
     curve = events.Scalars("train/loss")
@@ -58,10 +60,7 @@ def test_a_seed_repeats_a_run_with_any_number_of_workers(sequences, tmp_path):
         train(
             tiny_config(seed=seed, augment__rotate=0.5),
             sequences,
-            tmp_path / name,
-            True,
-            CPU,
-            workers=workers,
+            Job(tmp_path / name, True, CPU, workers=workers),
         ).head.projection
         for name, seed, workers in (("a", 1, 0), ("b", 1, 3), ("c", 2, 9))
     )
@@ -71,12 +70,12 @@ def test_a_seed_repeats_a_run_with_any_number_of_workers(sequences, tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_training_in_16_bits_moves_the_weights(sequences, tmp_path, precision):
     config = tiny_config(precision=precision, steps=20)  # fp16 skips steps while its loss scale settles
-    trained = train(config, sequences, tmp_path, True, pick_device()).cpu()
+    trained = train(config, sequences, Job(tmp_path, True, pick_device())).cpu()
     assert not torch.equal(trained.tpa.h_token, initial_model(config, True).tpa.h_token)
 
 
 def test_the_class_count_comes_from_the_data(sequences, tmp_path):
-    train(tiny_config(model__classes=74), sequences, tmp_path, False, CPU)
+    train(tiny_config(model__classes=74), sequences, Job(tmp_path, False, CPU))
     assert load_run(tmp_path).config.model.classes == 4
 
 
@@ -84,14 +83,16 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_weights(sequences, tmp
     draw = batches.draw_batch
 
     def poisoned(sampler, config, step, device):
-        frames, *others = draw(sampler, config, step, device)
-        return frames * (torch.nan if step == 5 else 1), *others
+        batch = draw(sampler, config, step, device)
+        return batch._replace(frames=batch.frames * (torch.nan if step == 5 else 1))
 
     monkeypatch.setattr(batches, "draw_batch", poisoned)
-    with pytest.raises(TrainingError, match="not finite at step 5"):
-        train(tiny_config(steps=50, save_every=3, log_every=50), sequences, tmp_path, False, CPU)
+    with pytest.raises(
+        TrainingError, match=r"not finite at step 5 \(triplet nan.*checkpoint of step 3 is finite"
+    ):
+        train(tiny_config(steps=50, save_every=3, log_every=50), sequences, Job(tmp_path, False, CPU))
     run = load_run(tmp_path)
-    assert run.step == 3
+    assert run.step == read_header(tmp_path).step == 3
     assert all(parameter.isfinite().all() for parameter in run.model.parameters())
 
 
@@ -106,9 +107,8 @@ def test_a_step_never_waits_for_the_device(sequences, tmp_path, triton_device, p
     with closing(Monitor(tmp_path, config)) as monitor:
         for context in (nullcontext(), refuse_host_reads(triton_device)):  # the first step sets things up
             with context:
-                losses = stepper.losses(*drawn.finish(triton_device))
-                stepper.update(losses["loss"], 1e-3)
-                monitor.record(losses)
+                monitor.record(stepper.gradients(drawn.finish(triton_device)))
+                stepper.update(1e-3)
         with pytest.raises(RuntimeError, match="synchroniz"), refuse_host_reads(triton_device):
             monitor.log(2, 1e-3)
 
@@ -120,7 +120,7 @@ def test_compiled_training_follows_eager(sequences, tmp_path, triton_device):
     )
     losses = []
     for compiled in (False, True):
-        train(config, sequences, tmp_path / str(compiled), True, triton_device, compiled)
+        train(config, sequences, Job(tmp_path / str(compiled), True, triton_device, compiled))
         events = EventAccumulator(str(tmp_path / str(compiled) / "logs")).Reload()
         losses.append(events.Scalars("train/loss")[0].value)
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)

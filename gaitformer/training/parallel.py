@@ -1,0 +1,37 @@
+"""One batch over several processes, with the gradients that one process would get."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gaitformer import distributed
+from gaitformer.models.gaitformer import GaitFormer
+
+
+def synchronize_norms(model: GaitFormer) -> None:
+    """The backbone's only: every process runs the head's norm on the whole batch."""
+    if model.head.projection.is_cuda:
+        nn.SyncBatchNorm.convert_sync_batchnorm(model.backbone)  # it keeps the parameters and their names
+    for layer in model.backbone.layers():
+        layer.norm.synchronized = True
+
+
+def average_gradients(network: nn.Module) -> DistributedDataParallel:
+    # Under torch.compile, DDP would cut the graph into buckets, between TPA's slots and their readers.
+    torch._dynamo.config.optimize_ddp = False
+    return DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+
+def whole_batch(own: Tensor, count: int) -> Tensor:
+    """Every process's embeddings, in order. Gradients reach its own, scaled so that DDP's mean is a sum."""
+    if (size := distributed.size()) == 1:
+        return own
+    padded = own.new_zeros(-(-count // size), *own.shape[1:])
+    padded[: len(own)] = own.detach()
+    parts = [torch.empty_like(padded) for _ in range(size)]
+    dist.all_gather(parts, padded)
+    parts = [part[: len(range(count)[distributed.share(count, rank)])] for rank, part in enumerate(parts)]
+    parts[distributed.rank()] = own = own.view_as(own)
+    own.register_hook(lambda grad: grad * size)
+    return torch.cat(parts)

@@ -1,0 +1,85 @@
+"""Where a run starts from: a seed, another run's weights, or its own checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from gaitformer.configs.files import flatten_config
+from gaitformer.configs.schema import Config
+from gaitformer.console import console
+from gaitformer.data.partitions import Partition
+from gaitformer.data.splits import choose_split
+from gaitformer.errors import InputError
+from gaitformer.models.gaitformer import GaitFormer
+from gaitformer.runs import load_run
+from gaitformer.tensor_files import first_misfit
+from gaitformer.training.checkpoint import DataSummary, Header
+
+_CLASSIFIER = "head.classifier"
+_FREE = ("log_every", "save_every")  # they change no weight
+_DELIBERATE = ("steps", "micro_batch", "precision", "deterministic", "optimizer.", "validation.every")
+
+
+def initial_model(config: Config, fused: bool) -> GaitFormer:
+    """The weights that training starts from. They depend on the seed, not on the path or the device."""
+    torch.manual_seed(config.seed)
+    return GaitFormer(config.model, fused)
+
+
+def load_all_but_classifier(
+    model: GaitFormer, config: Config, partition: Partition | None, run: Path
+) -> None:
+    """The paper's second stage. The optimiser and the schedule start anew."""
+    first = load_run(run)
+    own, given = (
+        {name: x for name, x in m.state_dict().items() if name != _CLASSIFIER} for m in (model, first.model)
+    )
+    ours, theirs = flatten_config(config), flatten_config(first.config)
+    changes = ", ".join(
+        f"{name} is {theirs[name]} there and {value} here"
+        for name, value in ours.items()
+        if name.startswith("model.") and name != "model.classes" and value != theirs[name]
+    )
+    if first_misfit(own, given):
+        raise InputError(f"the model of {run} does not fit this one: {changes}")
+    same_dataset = partition is not None and first.config.split.dataset == config.split.dataset
+    trained = (
+        choose_split(config.split.dataset, [], first.config.split, None).train if same_dataset else set()
+    )
+    if partition and (seen := partition.test & trained):
+        message = f"{run} was trained on {len(seen)} of this run's test subjects, such as {min(seen)}"
+        if config.split.dataset != "custom":
+            raise InputError(message)
+        console.print(f"Warning: {message}, unless they only share their names.")
+    model.load_state_dict(given, strict=False)
+    values = sum(tensor.numel() for tensor in given.values())
+    console.print(
+        f"Loaded the backbone, TPA and head of {run} at step {first.step:,}: "
+        f"{values:,} values. The classifier is new, for {config.model.classes:,} classes."
+    )
+    if changes:
+        console.print(f"Settings differ: {changes}.")
+
+
+def continued_config(
+    saved: Header, config: Config, data: DataSummary, overridden: set[str], run: Path
+) -> Config:
+    """The settings to resume with. Only some may change, and only if the command line has them."""
+    if data != saved.data:
+        other = data if str(data) != str(saved.data) else "other frames, names or test subjects"
+        raise InputError(f"{run} was trained on {saved.data}, but this data and split have {other}")
+    config = replace(config, split=saved.config.split)  # they have just been found to agree
+    before = flatten_config(saved.config)
+    for name, value in flatten_config(config).items():
+        if value == before[name] or name in _FREE:
+            continue
+        if not (name in overridden and name.startswith(_DELIBERATE)):
+            advice = (
+                "leave out --config to resume as it was" if name not in overridden else "that cannot change"
+            )
+            raise InputError(f"{run} was trained with {name} {before[name]}, not {value}; {advice}")
+        console.print(f"From here on, {name} is {value} in place of {before[name]}.")
+    if config.steps < saved.step:
+        raise InputError(f"{run} has trained {saved.step:,} steps already, more than {config.steps:,}")
+    return config

@@ -1,0 +1,50 @@
+"""Scores the model on training subjects that were held out. The test subjects are never read."""
+
+from dataclasses import dataclass
+
+from gaitformer.configs.schema import Config
+from gaitformer.data.partitions import Partition
+from gaitformer.data.sequence import Sequence, subject_id
+from gaitformer.data.splits import shuffled, subjects_of
+from gaitformer.errors import InputError
+from gaitformer.evaluation.embed import embed_sequences
+from gaitformer.evaluation.protocols import check_scorable, score
+from gaitformer.evaluation.view_grid import CONDITIONS
+from gaitformer.models.gaitformer import GaitFormer
+
+
+@dataclass(frozen=True)
+class Validation:
+    protocol: str
+    partition: Partition
+    sequences: list[Sequence]
+    frames: int
+
+    def rank1(self, model: GaitFormer) -> float | None:
+        """All processes embed, and the first has the result. For CASIA-B it is the mean of NM, BG and CL."""
+        embeddings = embed_sequences(model, self.sequences, self.frames, progress=False)
+        if not len(embeddings):
+            return None
+        labels = [sequence.label for sequence in self.sequences]
+        return score(self.protocol, embeddings, labels, self.partition, model.head.projection.device).headline
+
+
+def hold_out(sequences: list[Sequence], config: Config) -> tuple[list[Sequence], Validation | None]:
+    """The sequences left to train on. The same subjects are held out whatever the run's seed."""
+    subjects, count = subjects_of(sequence.label for sequence in sequences), config.validation.subjects
+    if count == 0:
+        return sequences, None
+    if count + config.batch.subjects > len(subjects):
+        raise InputError(
+            f"validation.subjects is {count} and batch.subjects {config.batch.subjects}, "
+            f"but the data has {len(subjects)} training subjects"
+        )
+    held = frozenset(shuffled(subjects, seed=-1)[:count])
+    kept, validating = (
+        [s for s in sequences if (subject_id(s.label.subject) in held) == side] for side in (False, True)
+    )
+    partition, labels = Partition("validation", subjects - held, held), [s.label for s in validating]
+    has_grid = config.split.dataset in CONDITIONS and len({label.view for label in labels}) > 1
+    protocol = config.split.dataset if has_grid else "custom"
+    check_scorable(protocol, labels, partition)
+    return kept, Validation(protocol, partition, validating, config.test_frames)
