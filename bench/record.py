@@ -11,16 +11,15 @@ from typing import Any
 import torch
 
 from gait_kernels import describe_backend, uses_triton
+from gaitformer.files import write_atomically
 
 FORMAT_VERSION = 1
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
     """Whole or not at all, since a run may be stopped at any moment."""
-    partial = path.with_name(f"{path.name}.partial")
     content = {"format_version": FORMAT_VERSION} | without_nan(record)
-    partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-    partial.replace(path)
+    write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
 
 
 def without_nan(value: Any) -> Any:

@@ -53,9 +53,12 @@ def repeatable(wanted: bool, device: torch.device, fused: bool) -> Iterator[None
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = wanted, not wanted
     torch.use_deterministic_algorithms(strict or before, warn_only=before)
+    filling = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_fill_uninitialized_memory(filling and before)  # a write for every allocation
     try:
         yield
     finally:
+        torch._C._set_deterministic_fill_uninitialized_memory(filling)
         torch.use_deterministic_algorithms(before, warn_only=before)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from gaitformer.console import console
 from gaitformer.devices import pick_device
-from gaitformer.errors import GaitFormerError, InputError
+from gaitformer.errors import GaitFormerError, InputError, Stopped
 
 Result = TypeVar("Result")
 
@@ -48,6 +48,9 @@ def join(device_name: str) -> Iterator[torch.device]:
         console.print(f"{size()} processes, over {'NCCL' if device.type == 'cuda' else 'gloo'}.")
         yield device
         dist.destroy_process_group()
+    except Stopped:  # by all together. After any other error, taking leave could wait for ever
+        dist.destroy_process_group()
+        raise
     finally:
         console.quiet = False
 

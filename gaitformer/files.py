@@ -18,6 +18,11 @@ LOCK = ".lock"
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole on disk. Until then, the earlier one stays."""
+    if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
+        with path.open("wb") as file:
+            yield file
+        return
+    path = path.resolve()  # a link stays a link
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -3,6 +3,7 @@
 The commands import torch only when they run, so that help and usage errors come at once.
 """
 
+import io
 import sys
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log file's encoding may lack a subject's script
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown and args.command == "train" and unknown[0].startswith("--"):

@@ -39,8 +39,12 @@ def open_dataset(path: Path, name: str = "auto", prefer: str | None = None) -> I
 
 def load_sequences(dataset: Dataset, indices: list[int], wanted: frozenset[str], role: str) -> list[Sequence]:
     sequences = dataset.read(indices)
-    found = len(subjects_of(sequence.label for sequence in sequences) & wanted)
-    count = f"{found:,}" if found == len(wanted) else f"only {found:,} of the {len(wanted):,}"
+    missing = sorted(
+        wanted - subjects_of(sequence.label for sequence in sequences), key=lambda x: (len(x), x)
+    )
+    count = f"only {len(wanted) - len(missing):,} of the {len(wanted):,}" if missing else f"{len(wanted):,}"
     frames = sum(len(sequence.frames) for sequence in sequences)
     console.print(f"Read {count} {role} subjects: {len(sequences):,} sequences, {frames:,} frames.")
+    if missing:
+        console.print(f"  Not in the data: {', '.join(map(repr, missing[:5]))}{', ...' * (len(missing) > 5)}")
     return sequences

@@ -29,7 +29,7 @@ LAYOUTS = {
     "casia-b": Layout(
         "CASIA-B",
         "<subject>/<condition>/<view>, such as 001/nm-01/090",
-        r"\d+/(nm|bg|cl)-\d\d/\d{3}",
+        rf"\d+/(nm|bg|cl)-\d\d/{_NAME}",
         {rf"(\d+)/{_NAME}/{_NAME}": _TREE},
     ),
     "ou-mvlp": Layout(

@@ -40,7 +40,7 @@ class Partition:
 
 
 def subject_ids(names: Iterable[object]) -> frozenset[str]:
-    return frozenset(subject_id(str(name).strip()) for name in names)
+    return frozenset(subject_id(str(name)) for name in names)
 
 
 def read_partition(path: Path) -> Partition:

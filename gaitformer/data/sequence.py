@@ -46,5 +46,6 @@ def clean_name(name: str) -> str:
 
 
 def subject_id(name: str) -> str:
-    """What makes two names the same subject. Spreadsheets turn 001 into 1."""
-    return (name.lstrip("0") or "0") if name.isdecimal() else clean_name(name)
+    """What makes two names the same subject. Spreadsheets turn 001 into 1, and have other spaces."""
+    name = " ".join(clean_name(name).split())
+    return (name.lstrip("0") or "0") if name.isdecimal() else name

@@ -12,6 +12,7 @@ from gaitformer.runs import load_run
 from tests import datasets
 from tests.datasets import merge, write_files
 from tests.helpers import SHRINK, gaitformer
+from tests.processes import run_python
 
 
 def train(tmp_path, data, preset="casiab", *options):
@@ -105,13 +106,21 @@ def test_gait3d(tmp_path, capsys):
     assert (report["protocol"], report["probes"], report["gallery"], report["rank5"]) == ("gait3d", 2, 4, 100)
 
 
-def test_own_data_with_a_spreadsheet_s_partition(tmp_path):
+def test_own_data_with_a_spreadsheet_s_partition(tmp_path, capsys):
     names = ["Ann Lee", "李明", unicodedata.normalize("NFD", "Zoë"), "=Bo"]
-    (tmp_path / "split.csv").write_text("Train;Test\r\nAnn Lee;Zoë\r\n李明;=Bo\r\n", encoding="utf-8-sig")
+    (tmp_path / "split.csv").write_text(
+        "Train;Test\r\nAnn\xa0Lee;Zoë\r\n李明;=Bo\r\nTypo;\r\n", encoding="utf-8-sig"
+    )
     store = prepared(tmp_path, datasets.own_files(names), "--partition", tmp_path / "split.csv")
     report = evaluate(train(tmp_path, store), store, "--embeddings", tmp_path / "e.npz")
     assert (report["protocol"], report["probes"]) == ("custom", 4) and 0 < report["mINP"] <= 100
     assert set(np.load(tmp_path / "e.npz")["subjects"]) == {"Zoë", "=Bo"}
+    assert (
+        "only 2 of the 3 training subjects: 4 sequences, 24 frames.\n  Not in the data: 'Typo'"
+        in capsys.readouterr().out
+    )
+    again = ["prepare", tmp_path / "source", tmp_path / "again"]
+    assert "\\u674e" in run_python("-m", "gaitformer", *again, PYTHONIOENCODING="cp1252").stdout
 
 
 def test_evaluation_keeps_to_the_run_s_split_and_refuses_its_training_subjects(tmp_path, capsys):

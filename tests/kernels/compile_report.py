@@ -96,10 +96,10 @@ CASES = {
     "paper bf16": lambda: paper(torch.bfloat16),
     "paper fp32": lambda: paper(torch.float32),
     "paper bf16, all frames": lambda: on_clips(torch.bfloat16, (2, 31, 100, 256), 8, True),
-    "paper fp32, all frames": lambda: on_clips(torch.float32, (2, 31, 100, 256), 8, True),
-    "awkward": awkward,
 }
 SM_90_CASES = {
+    "paper fp32, all frames": lambda: on_clips(torch.float32, (2, 31, 100, 256), 8, True),
+    "awkward": awkward,
     "paper bf16, every layer": lambda: paper(torch.bfloat16, 6),
     "paper fp32, every layer": lambda: paper(torch.float32, 6),
     "paper fp16": lambda: paper(torch.float16),
@@ -128,6 +128,8 @@ def describe(kernel):
 
 
 def main(target):
+    if TARGETS[target].backend == "hip":
+        torch.version.hip = "as in a build for AMD"
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: TARGETS[target],

@@ -255,7 +255,7 @@ def frames_gradient(
     clips, parts, tokens, channels = d_trend.shape
     steps, rows = windows.shape[2], count_rows(queries[0]) if queries else 0
     d_frames = d_trend.new_empty(clips, parts, steps, channels)
-    tile = channel_tile(channels, SETTINGS["streams_gradient"].tile * 4 // d_trend.itemsize**2)
+    tile = channel_tile(channels, SETTINGS["streams_gradient"].tile * 2 // d_trend.itemsize)
     tensors = (d_trend, windows, lengths, factors, grads, queries, d_frames)
     sizes = (
         clips,
