@@ -64,6 +64,11 @@ _NOT_SUBJECTS = re.compile(
 )
 
 
+def people(dataset: str, labels: list[Label]) -> list[str]:
+    """The subjects' names, without GREW's stand-ins for unknown people."""
+    return sorted({label.subject for label in labels} - ({PROBE, DISTRACTOR} if dataset == "grew" else set()))
+
+
 def _tail(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:^|/)(?:{pattern})$", re.IGNORECASE)
 

@@ -35,8 +35,9 @@ class Survey:
 
     def add(self, frames: NDArray[np.uint8]) -> None:
         rows = frames.reshape(-1, frames.shape[-1])
-        high, lit = int(rows.max()), cv2.countNonZero(rows)
-        if cv2.sumElems(rows)[0] == high * lit:  # a clean mask, which is far quicker to count so
+        total, lit = cv2.sumElems(rows)[0], cv2.countNonZero(rows)
+        high = 255 if total == 255 * lit else int(rows.max())
+        if total == high * lit:  # a clean mask, which is far quicker to count so
             self._counts[0] += rows.size - lit
             self._counts[high] += lit
         else:

@@ -14,7 +14,8 @@ from gaitformer.console import console, duration, track
 from gaitformer.data import store
 from gaitformer.data.archives import Archives
 from gaitformer.data.journal import Entry, Journal
-from gaitformer.data.partitions import Partition
+from gaitformer.data.layouts import people
+from gaitformer.data.partitions import Partition, subject_ids
 from gaitformer.data.sequence import Drop, Label
 from gaitformer.data.source import Source, default_workers, describe_drops, in_order
 from gaitformer.data.splits import choose_split, subjects_of
@@ -54,14 +55,14 @@ def prepare(
             with suppress(OSError):
                 (dest / LOCK).unlink(missing_ok=True)
                 dest.rmdir()
-    frames = sum(entry.length for entry in entries)
+    frames, subjects = sum(entry.length for entry in entries), subject_ids(people(found.name, labels))
     console.print(
         f"Prepared {dest} in {duration(time.monotonic() - started)}: "
-        f"{len(subjects_of(labels)):,} subjects, {len(labels):,} sequences, {frames:,} frames."
+        f"{len(subjects):,} subjects, {len(labels):,} sequences, {frames:,} frames."
     )
     console.print(
         "\n".join(
-            [_describe_split(partition, labels), *(describe_drops(drops) or ["  Nothing was left out."])]
+            [_describe_split(partition, subjects), *(describe_drops(drops) or ["  Nothing was left out."])]
         )
     )
     if drops:
@@ -126,11 +127,10 @@ def _finish(
     return labels, drops
 
 
-def _describe_split(partition: Partition | None, labels: list[Label]) -> str:
+def _describe_split(partition: Partition | None, present: frozenset[str]) -> str:
     if partition is None:
         return "  It has no split yet: give --partition FILE to train and eval."
-    present = subjects_of(labels)
     train, test = len(present & partition.train), len(present & partition.test)
-    others = len(present - partition.train - partition.test - {"probe", "distractor"})
+    others = len(present - partition.train - partition.test)
     unused = f", and {others:,} in neither" if others else ""
     return f"  {train:,} training and {test:,} test subjects{unused}, by {partition.origin}."

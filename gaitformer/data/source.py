@@ -9,12 +9,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
+import cv2
 import numpy as np
 
 from gaitformer.console import console, counting, track
 from gaitformer.data.archives import Archives
 from gaitformer.data.files import DamagedFile, File
-from gaitformer.data.layouts import LAYOUTS, label_sequences
+from gaitformer.data.layouts import LAYOUTS, label_sequences, people
 from gaitformer.data.reading import Reading, read_files
 from gaitformer.data.scan import scan
 from gaitformer.data.sequence import SIZE, Drop, Sequence
@@ -35,7 +36,8 @@ def in_order(
     work: Callable[[int], Result], indices: Iterable[int], workers: int
 ) -> Generator[Result, None, None]:
     """`work` in threads, never far ahead of its reader."""
-    pool = ThreadPoolExecutor(workers)
+    pool, opencv_threads = ThreadPoolExecutor(workers), cv2.getNumThreads()
+    cv2.setNumThreads(1)  # its own threads would only spin against these
     ahead: deque[Future[Result]] = deque()
     try:
         for index in indices:
@@ -46,6 +48,7 @@ def in_order(
             yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+        cv2.setNumThreads(opencv_threads)
 
 
 def fingerprint(path: str, files: list[File]) -> str:
@@ -65,7 +68,7 @@ class Source:
         self.labels, self._found = [label for label, _ in labelled], [item for _, item in labelled]
 
     def describe(self) -> str:
-        subjects = sorted({label.subject for label in self.labels})
+        subjects = people(self.name, self.labels)
         forms = sorted({"images" if found.images else "arrays" for found in self._found})
         names = ", ".join(subjects if len(subjects) < 4 else [*subjects[:2], "...", subjects[-1]])
         return (

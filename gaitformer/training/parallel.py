@@ -20,7 +20,10 @@ def synchronize_norms(model: GaitFormer) -> None:
 def average_gradients(network: nn.Module) -> DistributedDataParallel:
     # Under torch.compile, DDP would cut the graph into buckets, between TPA's slots and their readers.
     torch._dynamo.config.optimize_ddp = False
-    return DistributedDataParallel(network, broadcast_buffers=False, gradient_as_bucket_view=True)
+    for parameter in network.parameters():
+        if 1 in parameter.shape:  # DDP compares even the stride of such an axis, and warns
+            parameter.register_hook(lambda grad: grad.flatten().view(grad.shape))
+    return DistributedDataParallel(network, gradient_as_bucket_view=True)
 
 
 def whole_batch(own: Tensor, count: int) -> Tensor:

@@ -40,7 +40,9 @@ def run(tmp_path_factory, walkers):
         "--device",
         "cpu",
     ]
-    output = torchrun(2, "-m", "gaitformer", "train", *options).stdout
+    result = torchrun(2, "-m", "gaitformer", "train", *options)
+    output = result.stdout
+    assert "Warning:" not in result.stderr
     assert "2 processes, over gloo" in output and output.count("step 4/4") == 1
     return folder / "run"
 
