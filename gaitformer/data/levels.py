@@ -10,7 +10,7 @@ from gaitformer.data.images import NOT_SILHOUETTES
 from gaitformer.errors import InputError
 
 _FAINT = 32  # a range below this is a pair of labels, or noise
-_MAX_GREY_SHARE = 0.15
+_NEAR = 24  # of 255: a mask has most of its pixels this near to one of its two levels
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Survey:
         self._edge_sum += int(rows[:, :: rows.shape[1] - 1].sum())
         self._edge_count += 2 * len(rows)
 
-    def judge(self, lossy: bool = False) -> Levels:
-        used = np.flatnonzero(self._counts)
+    def judge(self, aligned: bool, lossy: bool = False) -> Levels:
+        used, total = np.flatnonzero(self._counts), self._counts.sum()
         low, high = (int(used[0]), int(used[-1])) if len(used) else (0, 0)
         if high - low < _FAINT and len(used) > 2:
-            if lossy:
+            if lossy or self._counts[low] > 0.99 * total:
                 return Levels(np.zeros(256, np.uint8), two_valued=True, inverted=False)
             raise InputError(
                 f"has {len(used)} levels from {low} to {high}; a mask has two, such as 0 and 255"
@@ -58,9 +58,12 @@ class Survey:
             middle = (low + high) // 2 + 1
             low, high = _median(self._counts[:middle]), middle + _median(self._counts[middle:])
         scale = 255 / max(high - low, 1)
-        table = np.rint((np.arange(256) - low) * scale).clip(0, 255).astype(np.uint8)
+        stretched = (np.arange(256) - low) * scale
+        table = np.rint(stretched).clip(0, 255).astype(np.uint8)
+        near = self._counts[(abs(stretched) <= _NEAR) | (abs(stretched - 255) <= _NEAR)].sum()
+        # A person cut out of a photograph is grey within. So is a speck that alignment has blown up.
         dark, grey, light = np.bincount(np.digitize(table, [64, 192]), self._counts, 3)
-        if grey > min(dark, light, _MAX_GREY_SHARE * self._counts.sum()) and grey > 0.01 * self._counts.sum():
+        if near < total / 2 or (not aligned and grey > max(min(dark, light), 0.01 * total)):
             raise InputError(f"is mostly grey, like a photograph: {NOT_SILHOUETTES}")
         # The body is seldom at the frame's left and right edges.
         inverted = (self._edge_sum / max(self._edge_count, 1) - low) * scale > 0.75 * 255

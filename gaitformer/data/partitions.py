@@ -13,6 +13,7 @@ from gaitformer.data.sequence import clean_name, subject_id
 from gaitformer.errors import InputError
 
 _MAX_FILE_BYTES = 2**25
+_TITLE_ROWS = 20  # the header lies within these
 _KEYS = ("TRAIN_SET", "TEST_SET", "PROBE_SET", "GALLERY_SET")
 
 
@@ -86,38 +87,30 @@ def from_json(content: Any, origin: str) -> Partition:
 
 def _from_table(text: str, origin: str) -> Partition:
     """As OU-MVLP's ID_list.csv: a column of training subjects and one of test subjects, under a header."""
-    tables = [
-        [
-            [cell.strip() for cell in row]
-            for row in csv.reader(io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True)
-        ]
-        for mark in ",;\t|"
-    ]
+    readers = (csv.reader(io.StringIO(text, None), delimiter=mark, skipinitialspace=True) for mark in ",;\t|")
+    tables = [[[cell.strip() for cell in row] for row in reader] for reader in readers]
     for rows in tables:
-        for index in reversed(range(min(len(rows), 20))):  # a title above the header may have the words too
-            train, test = (
-                [
-                    n
-                    for n, cell in enumerate(rows[index])
-                    if re.match(rf"(.*[\W_])?{word}(ing)?(?![a-z\d])(?!_?\d)", cell, re.I)
-                ]
-                for word in ("train", "test")
-            )
+        for index, row in enumerate(rows[:_TITLE_ROWS]):
+            train, test = _columns_named("train", row), _columns_named("test", row)
             if len(train) == len(test) == 1 and train != test:
                 return _from_columns(rows[index + 1 :], train[0], test[0], origin)
     for rows in tables:  # numbers need no header, or one in any language
         body = [row for row in rows if any(row)]
         body = body[1:] if body and not any(map(str.isdecimal, body[0])) else body
         if body and len(body[0]) >= 2 and all(cell.isdecimal() or not cell for row in body for cell in row):
-            return _from_columns(body, 0, 1, origin, only=True)
+            if any(any(row[2:]) for row in body):
+                raise InputError("has more than two columns, and no header that says train and test")
+            return _from_columns(body, 0, 1, origin)
     raise InputError("expected JSON, or a table whose header names a training column and a test column")
 
 
-def _from_columns(rows: list[list[str]], train: int, test: int, origin: str, only: bool = False) -> Partition:
-    if only and any(any(row[2:]) for row in rows):
-        raise InputError(
-            "has more than two columns, and no header that says which is train and which is test"
-        )
+def _columns_named(word: str, row: list[str]) -> list[int]:
+    """Cells such as "Training subject ID" and "TRAIN_SET", but not a subject called train_01."""
+    pattern = re.compile(rf"(?<![a-z\d]){word}(ing)?(?![a-z]|_?\d)", re.IGNORECASE)
+    return [column for column, cell in enumerate(row) if pattern.search(cell)]
+
+
+def _from_columns(rows: list[list[str]], train: int, test: int, origin: str) -> Partition:
     # A column with a blank cell comes back from pandas as 1.0, 3.0; a spreadsheet may show 10,307 or '00001.
     columns = ([row[n] for row in rows if len(row) > n and row[n]] for n in (train, test))
     return Partition(origin, *(subject_ids(map(_plain_number, column)) for column in columns))

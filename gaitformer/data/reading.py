@@ -93,7 +93,7 @@ def _read_array(file: File, align: bool) -> Reading:
     names = [f"{clean_name(file.name)}[{index}]" for index in range(len(array))]
     if len(array):
         survey.add(array)
-    if align or array.shape[1:] not in ALIGNED_SHAPES or survey.judge().table is not None:
+    if align or array.shape[1:] not in ALIGNED_SHAPES or survey.judge(aligned=True).table is not None:
         frames = [
             _Frame(name, n, array.shape[1:], partial(array.__getitem__, n)) for n, name in enumerate(names)
         ]
@@ -137,9 +137,9 @@ def _decode_again(file: File) -> Frames:
 def _finish(
     frames: list[_Frame], every: list[int], survey: Survey, lossy: bool, align: bool, drops: list[Drop]
 ) -> Reading:
-    levels = survey.judge(lossy)
     # Among crops of many sizes, one may have an aligned frame's size by chance.
     aligned = not align and 2 * sum(frame.shape in ALIGNED_SHAPES for frame in frames) > len(frames)
+    levels = survey.judge(aligned, lossy)
     results = np.empty((len(frames), SIZE, SIZE), np.uint8)
     kept: list[int] = []
     for frame in frames:

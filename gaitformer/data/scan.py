@@ -14,6 +14,7 @@ from gaitformer.data.sequence import Drop, clean_name
 from gaitformer.errors import InputError
 
 _ARRAY_FOLDER_DEPTH = 3  # from here on, a folder is the sequence and holds one array, as in a pickle tree
+_PART_OF_A_LAYOUT = re.compile(r"train|test|Silhouette_\d+-\d+|\d{3}")
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ def _unwrap(members: list[Member]) -> list[Member]:
     """Archiving a dataset's folder puts everything under that folder's name."""
     tops = {parts[0] for parts, file in members if file}
     wrapped = len(tops) == 1 and all(len(parts) > 2 for parts, file in members if file)
+    wrapped = wrapped and not _PART_OF_A_LAYOUT.fullmatch(min(tops))
     return [(parts[1:] or parts, file) for parts, file in members] if wrapped else members
 
 

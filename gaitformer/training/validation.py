@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gaitformer.configs.schema import Config
+from gaitformer.console import console
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Sequence, subject_id
 from gaitformer.data.splits import shuffled, subjects_of
@@ -47,4 +48,5 @@ def hold_out(sequences: list[Sequence], config: Config) -> tuple[list[Sequence],
     has_grid = config.split.dataset in CONDITIONS and len({label.view for label in labels}) > 1
     protocol = config.split.dataset if has_grid else "custom"
     check_scorable(protocol, labels, partition)
+    console.print(f"Holding out {count:,} training subjects ({len(validating):,} sequences) for validation.")
     return kept, Validation(protocol, partition, validating, config.test_frames)

@@ -127,6 +127,11 @@ def test_archives_give_what_their_folder_does_and_nothing_is_unpacked(tmp_path, 
     assert len(expected) == 8 and contents(tmp_path) == before
 
 
+@pytest.mark.parametrize(("folder", "dataset"), [("train/00001/a", "grew"), ("001/nm-01/090", "casia-b")])
+def test_an_archive_s_only_folder_is_kept_where_it_belongs_to_the_layout(tmp_path, folder, dataset):
+    assert labels(write_files(tmp_path, {"a.zip": zip_bytes(tree(folder))}) / "a.zip")[0] == dataset
+
+
 def test_links_to_subjects_are_followed_but_not_in_circles(tmp_path):
     write_files(tmp_path, tree("data/a/walk", "elsewhere/walk"))
     (tmp_path / "data/b").symlink_to(tmp_path / "elsewhere")

@@ -119,6 +119,14 @@ def test_grey_edges_are_kept(tmp_path):
     )
 
 
+def test_a_blurred_speck_among_aligned_frames_does_not_stop_a_dataset(tmp_path):
+    speck = np.zeros((240, 320), np.uint8)
+    speck[100:103, 100] = 255, 100, 100
+    frames = align(speck)[None]
+    assert (frames > 191).sum() < ((frames >= 64) & (frames <= 191)).sum()
+    assert len(read(tmp_path, [pickle.dumps(frames)], ["a.pkl"]).frames) == 1
+
+
 def test_alignment_can_be_forced(tmp_path):
     small = np.zeros((1, 64, 64), np.uint8)
     small[:, 10:42, 5:15] = 255
@@ -214,6 +222,8 @@ def claiming(side):
             "1.jpg: is a colour picture: these are not silhouettes",
         ),
         ({"1.png": encode(photograph("L"))}, "like a photograph: these are not silhouettes"),
+        ({"1.png": encode(np.asarray(photograph("L")) * (RAW[0] > 0))}, "like a photograph"),
+        ({"1.png": encode(photograph("L").resize((64, 64)))}, "like a photograph"),
         ({"1.jpg": encode(photograph("L"), "JPEG")}, "like a photograph"),
         ({"1.png": encode(RAW[0] // 255 + RAW[1] // 255)}, "3 levels from 0 to 2"),
         ({"1.png": claiming(4097)}, "1.png: larger than the limit of 4096 pixels"),

@@ -60,6 +60,11 @@ def test_a_bad_partition_file_is_named(tmp_path, content, message):
         read_partition(tmp_path / "split")
 
 
+def test_subjects_may_be_called_train_and_test_too(tmp_path):
+    (tmp_path / "split").write_text("train,test\na,b\ntrain_c,test_d\n")
+    assert read_partition(tmp_path / "split") == Partition("split", {"a", "train_c"}, {"b", "test_d"})
+
+
 def people(*names):
     return [Label(str(name), "", "") for name in names]
 
