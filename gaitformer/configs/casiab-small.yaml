@@ -1,4 +1,4 @@
-# A narrow model that trains in under 20 minutes on 2 CPU cores. docs/accuracy.md says how it was chosen.
+# A narrow model that trains in about 20 minutes on 2 CPU cores. docs/accuracy.md says how it was chosen.
 steps: 4000
 log_every: 100
 model:
