@@ -31,7 +31,7 @@ from gait_kernels.batch_norm.kernel import (
 from gait_kernels.settings import SETTINGS
 from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
 
-_UNROLL = constexpr(4)  # columns whose loads are in flight together
+_UNROLL = constexpr(2)  # columns whose loads are in flight together
 
 
 @triton.jit
