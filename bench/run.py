@@ -69,7 +69,7 @@ def make_setup(args: Namespace) -> Setup:
     if args.tiny:
         config = load_config("demo", _TINY)
         return Setup(device, dtype, args.clips or 2, args.clips or 2, config.batch.frames, config, config)
-    clips, model_clips = 16, 4
+    clips, model_clips = (8, 2) if args.quick else (16, 4)
     if device.type == "cuda":  # 256 is the paper's batch for OU-MVLP
         clips, model_clips = 256, 256 if torch.cuda.mem_get_info(device)[1] > 60 * 2**30 else 16
     paper, whole = load_config("oumvlp"), load_config("casiab-small" if args.quick else "oumvlp")
