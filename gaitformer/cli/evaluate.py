@@ -98,10 +98,11 @@ def _evaluate(args: Namespace, device: "torch.device", is_first: bool) -> None:
         sequences = load_sequences(dataset, chosen, partition.test, "test")
 
     sampling = Sampling(0 if args.all_frames else saved.config.test_frames, saved.config.model.period)
-    path = describe_path(args.fused, device, "fp32", saved.config.model)
+    path = describe_path(args.fused, device, args.precision, saved.config.model)
     best = "" if saved.validation is None else ", the best in validation"
     console.print(f"{path}\nWeights of step {saved.step:,} of {saved.config.steps:,}{best}.")
-    values = embed_sequences(saved.model.to(device), sequences, sampling.frames, args.batch_size)
+    model = saved.model.to(device)
+    values = embed_sequences(model, sequences, sampling.frames, args.batch_size, args.precision)
     if not is_first:
         return
     labels, lengths = [x.label for x in sequences], [len(x.frames) for x in sequences]

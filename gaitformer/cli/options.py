@@ -63,6 +63,12 @@ def add_embedding(parser: ArgumentParser) -> None:
         metavar="N",
         help="sequences at a time (default: 64 on a GPU, 4 on a CPU)",
     )
+    parser.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "fp16"],
+        default="fp32",
+        help="what the network computes in; 16 bits are less exact, and are checked first (default: fp32)",
+    )
 
 
 def add_dataset(parser: ArgumentParser) -> None:

@@ -15,7 +15,12 @@ def load_recognizer(args: Namespace) -> "Recognizer":
     from gaitformer.inference.recognizer import load
 
     model = load(
-        args.run, args.fused, device=args.device, all_frames=args.all_frames, batch_size=args.batch_size
+        args.run,
+        args.fused,
+        device=args.device,
+        all_frames=args.all_frames,
+        batch_size=args.batch_size,
+        precision=args.precision,
     )
     model.warn = lambda text: print(printable(text), file=sys.stderr)
     console.print(f"{model.path}\nWeights: {model.weights}. Sampling: {model.sampling}.")

@@ -11,6 +11,7 @@ from gaitformer import distributed
 from gaitformer.console import track
 from gaitformer.data.sampling import Clips, Sampling, model_input, stack_clips
 from gaitformer.data.sequence import Sequence
+from gaitformer.devices import DTYPES
 from gaitformer.errors import GaitFormerError
 from gaitformer.models.base import GaitModel
 from gaitformer.models.embedder import Embedder
@@ -38,8 +39,10 @@ def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
 class BatchEmbedder:
     """Sequences -> embeddings [N, parts, dim] on the CPU. The first batch checks the Triton kernels."""
 
-    def __init__(self, model: GaitModel, sampling: Sampling, batch_size: int | None = None) -> None:
-        self.embedder, self.sampling = Embedder(model), sampling
+    def __init__(
+        self, model: GaitModel, sampling: Sampling, batch_size: int | None = None, precision: str = "fp32"
+    ) -> None:
+        self.embedder, self.sampling = Embedder(model, DTYPES[precision]), sampling
         self.shape = (model.config.parts * model.config.tokens, model.config.embedding_dim)
         self._batch_size = batch_size or (64 if model.device.type == "cuda" else 4)
         self._unchecked = model.fused and uses_triton(model.device)
@@ -58,13 +61,13 @@ class BatchEmbedder:
 
 def embed_sequences(
     model: GaitModel, sequences: list[Sequence], frames: int, batch_size: int | None = None,
-    progress: bool = True,
+    precision: str = "fp32", progress: bool = True,
 ) -> Tensor:  # fmt: skip
     """Embeddings [N, parts, dim] on the CPU, from the frames that `Sampling` picks.
 
     Several processes take turns at the same batches; the first gets all the embeddings, and the others none.
     """
-    embed = BatchEmbedder(model, Sampling(frames, model.config.period), batch_size)
+    embed = BatchEmbedder(model, Sampling(frames, model.config.period), batch_size, precision)
     batches, rank, size = embed.plan(sequences), distributed.rank(), distributed.size()
     rounds = [batches[first : first + size] for first in range(0, len(batches), size)]
     embeddings = torch.empty(0 if rank else len(sequences), *embed.shape)
@@ -85,7 +88,7 @@ def embed_sequences(
 def _embed(embedder: Embedder, clips: Clips) -> Tensor:
     clips = clips.to(embedder.device)
     with full_precision():
-        return embedder(model_input(clips.frames), clips.frame_numbers, clips.lengths).cpu()
+        return embedder(model_input(clips.frames), clips.frame_numbers, clips.lengths).float().cpu()
 
 
 def _check_kernels(embedder: Embedder, clips: Clips, got: Tensor) -> None:

@@ -16,7 +16,7 @@ from gaitformer.data.inputs import Inputs, from_memory, gather
 from gaitformer.data.sampling import Sampling
 from gaitformer.data.sequence import Sequence, subject_id
 from gaitformer.data.source import describe_drops
-from gaitformer.devices import describe_path, pick_device
+from gaitformer.devices import DTYPES, describe_path, pick_device
 from gaitformer.errors import InputError, needs_extra
 from gaitformer.evaluation.embed import BatchEmbedder
 from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings
@@ -30,15 +30,20 @@ PathLike = str | os.PathLike[str]
 
 def load(
     run: PathLike, fused: bool = False, *, device: str = "auto", all_frames: bool = False,
-    batch_size: int | None = None,
+    batch_size: int | None = None, precision: str = "fp32",
 ) -> "Recognizer":  # fmt: skip
-    """A run folder, on a GPU if there is one. It samples frames as `eval` does, or takes them all."""
+    """A run folder, on a GPU if there is one. It samples frames as `eval` does, or takes them all.
+
+    `precision` is what the network computes in: fp32, bf16 or fp16. Embeddings are fp32 in all three.
+    """
+    if precision not in DTYPES:
+        raise InputError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, got {batch_size}")
     where, saved = pick_device(str(device)), load_run(Path(run), fused)
     saved.model.to(where)
     frames = 0 if all_frames else saved.config.test_frames
-    return Recognizer(saved, Sampling(frames, saved.config.model.period), batch_size)
+    return Recognizer(saved, Sampling(frames, saved.config.model.period), batch_size, precision)
 
 
 class Recognizer:
@@ -46,11 +51,11 @@ class Recognizer:
     file, or of a folder, archive or store of many; masks [T, height, width]; a result of `read_sequence`.
     """
 
-    def __init__(self, run: Run, sampling: Sampling, batch_size: int | None) -> None:
+    def __init__(self, run: Run, sampling: Sampling, batch_size: int | None, precision: str) -> None:
         self.config, self.model, self.sampling = run.config, run.model, sampling
-        self.path = describe_path(run.model.fused, run.model.device, "fp32", run.config.model)
+        self.path = describe_path(run.model.fused, run.model.device, precision, run.config.model)
         self.warn: Callable[[str], None] = lambda text: warnings.warn(text, stacklevel=4)
-        self._batches = BatchEmbedder(run.model, sampling, batch_size)
+        self._batches = BatchEmbedder(run.model, sampling, batch_size, precision)
 
     @cached_property
     def weights(self) -> str:
