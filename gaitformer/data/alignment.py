@@ -11,16 +11,41 @@ Frames = NDArray[np.uint8]
 ALIGNED_SHAPES = ((64, 64), (64, 44), (128, 128), (128, 88))
 BLANK_SUM = 10_000  # 39 white pixels are blank, and 40 are not
 _NEAR = np.ones((5, 5), np.uint8)
+_MOST = 0.75
+# As shares of an aligned frame's height:
+_SLACK = 3 / 64  # the body reaches into so many rows at the top and at the bottom
+_FILLED_ROWS = 0.85
+_OFF_CENTRE = 5 / 64  # the column that halves the body's mass is so near to the middle
+
+
+def threshold(frame: Frames) -> Frames:
+    return np.asarray(cv2.threshold(frame, 127, 255, cv2.THRESH_BINARY)[1], np.uint8)
 
 
 def remove_noise(frame: Frames) -> Frames:
     """Threshold a frame that has anything but black away from the body. A soft edge alone is kept."""
-    body = np.asarray(cv2.threshold(frame, 127, 255, cv2.THRESH_BINARY)[1], np.uint8)
+    body = threshold(frame)
     return body if cv2.countNonZero(cv2.subtract(frame, cv2.dilate(body, _NEAR))) else frame
 
 
 def is_blank(frame: Frames) -> bool:
     return cv2.sumElems(frame)[0] <= BLANK_SUM
+
+
+def are_aligned(sample: list[Frames]) -> bool:
+    """Whether the body spans the height and is centred, in frames of one size that are not blank."""
+    height, width = sample[0].shape
+    slack, off_centre, middle = max(1, round(_SLACK * height)), round(_OFF_CENTRE * height), width // 2
+    reaching = [frame for frame in sample if frame[:slack].max() > 63 and frame[-slack:].max() > 63]
+    if len(reaching) < _MOST * len(sample):
+        return False
+    lit = np.stack(reaching) > 63
+    columns = lit.sum(axis=1, dtype=np.int32).cumsum(axis=1)
+    centres = (2 * columns < columns[:, -1:]).sum(axis=1)
+    # Specks can reach the top and the bottom too, but they leave rows without two pixels side by side.
+    body = lit[:, :, max(0, middle - height // 3) : middle + height // 3]
+    filled = (body[:, :, 1:] & body[:, :, :-1]).any(axis=2).sum(axis=1) >= _FILLED_ROWS * height
+    return bool((abs(centres - middle) <= off_centre).sum() >= _MOST * len(sample) and filled.mean() >= 0.5)
 
 
 def align(frame: Frames) -> Frames | None:

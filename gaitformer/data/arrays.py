@@ -1,52 +1,120 @@
-"""Reads a pickle or a .npy file as frames [T, H, W] in uint8."""
+"""Reads pickles, .npy and .npz files, and brings an array of masks to uint8 [T, H, W]."""
 
 import io
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from gaitformer.data.files import DamagedFile
-from gaitformer.data.images import MAX_SIDE, MIN_SIDE
-from gaitformer.data.pickles import unpickle_array
+from gaitformer.data.axes import in_time_order
+from gaitformer.data.files import DamagedFile, NotAWalk
+from gaitformer.data.images import MAX_SIDE, MIN_SIDE, check_sides, frame_levels, to_grey
+from gaitformer.data.sequence import SIZE
+from gaitformer.data.values import check_numbers, sample_of, to_levels
 from gaitformer.errors import InputError
 
-
-def read_frames(name: str, content: bytes) -> NDArray[np.uint8]:
-    return as_frames(
-        unpickle_array(content) if name.lower().endswith(".pkl") else to_levels(_read_npy(content))
-    )
+MAX_UNPACKED_BYTES = 2**30  # of all the arrays in one .npz
+_MAX_COLOURS = 4
+_MAX_CLASSES = 256
 
 
-def as_frames(array: NDArray[np.generic]) -> NDArray[np.uint8]:
+@contextmanager
+def _parsing(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception:  # a damaged header can raise nearly anything
+        raise DamagedFile(f"truncated, corrupt or not a {kind} file") from None
+
+
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    first = np.lib.format.read_magic(stream) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(stream)
+
+
+def read_npy(content: bytes) -> NDArray[Any]:
+    with _parsing(".npy"):
+        if _header(io.BytesIO(content))[2].hasobject:
+            raise NotAWalk("refused, since it holds Python objects and is no plain array")
+        return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+
+
+def is_one_frame(content: bytes) -> bool:
+    """Whether a .npy file holds a single picture."""
+    with suppress(InputError), _parsing(".npy"):
+        sides = [side for side in _header(io.BytesIO(content))[0] if side > 1]
+        return len(sides) == 2 and min(sides) >= SIZE // 2
+    return False
+
+
+def decode_npy(content: bytes) -> NDArray[np.uint8]:
+    """A frame that has a .npy file to itself."""
+    check_numbers(array := read_npy(content).squeeze())
+    if array.ndim != 2:
+        raise InputError(f"has shape {list(array.shape)}, but lies among single frames; move it elsewhere")
+    check_sides(*array.shape)
+    return frame_levels(array)
+
+
+def list_npz(content: bytes) -> dict[str, Callable[[], bytes]]:
+    """The names of the .npy files in a .npz, with what unpacks each."""
+    with _parsing(".npz"):
+        archive = zipfile.ZipFile(io.BytesIO(content))
+    members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+    if "embeddings.npy" in archive.namelist():
+        raise NotAWalk("holds embeddings, and no masks")
+    if not members:
+        raise NotAWalk("holds no array")
+    if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+        raise InputError(f"unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+
+    def unpack(member: zipfile.ZipInfo) -> bytes:
+        with _parsing(".npz"), archive.open(member) as stream:
+            return stream.read(member.file_size)
+
+    return {member.filename: partial(unpack, member) for member in members}
+
+
+def as_frames(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Masks of any numbers, with the axes in any order and perhaps one for channels -> uint8 [T, H, W]."""
     if array.size == 0:
-        return np.zeros((0, 64, 64), np.uint8)
-    if array.ndim == 4 and 1 in (array.shape[1], array.shape[3]):  # a channel axis
-        array = array[:, 0] if array.shape[1] == 1 else array[..., 0]
-    if array.ndim != 3 or not MIN_SIDE <= min(array.shape[1:]) <= max(array.shape[1:]) <= MAX_SIDE:
-        raise InputError(
-            f"has shape {list(array.shape)}; expected masks [T, height, width], "
+        return np.zeros((0, SIZE, SIZE), np.uint8)
+    check_numbers(array)
+    shape = list(array.shape)
+    while array.ndim > 3 and 1 in array.shape:
+        array = array.squeeze(array.shape.index(1))
+    if array.ndim == 4 and (axis := _channel_axis(array.shape)) is not None:
+        array = _merge_channels(np.moveaxis(array, axis, -1))
+    if array.ndim != 3 or (frames := in_time_order(to_levels(array))) is None:
+        raise NotAWalk(
+            f"has shape {shape}; expected masks [T, height, width], "
             f"from {MIN_SIDE} to {MAX_SIDE} pixels a side"
         )
-    return np.ascontiguousarray(array, np.uint8)
+    return np.ascontiguousarray(frames)
 
 
-def _read_npy(content: bytes) -> NDArray[np.generic]:
-    try:
-        array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
-    except Exception as error:  # a damaged header can raise nearly anything
-        if "allow_pickle" in str(error):
-            raise InputError("refused, since it holds Python objects and is no plain array") from None
-        raise DamagedFile("truncated, corrupt or not a .npy file") from None
-    return array
+def _channel_axis(shape: tuple[int, ...]) -> int | None:
+    """A few channels may lie anywhere. Many classes follow the time axis or come last."""
+    few = [axis for axis in (3, 1, 2, 0) if shape[axis] <= _MAX_COLOURS]
+    axis = few[0] if few else min(1, 3, key=shape.__getitem__)
+    return axis if shape[axis] <= _MAX_CLASSES else None
 
 
-def to_levels(array: NDArray[np.generic]) -> NDArray[np.generic]:
-    """Any numbers -> numbers from 0 to 255."""
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise InputError(f"holds {array.dtype} values that are not all finite numbers")
-    if array.size == 0 or array.dtype.kind == "b" or array.dtype == np.uint8:
-        return array
-    low, high = float(array.min()), float(array.max())
-    if array.dtype.kind != "f" and low >= 0 and high <= 255:
-        return array
-    return np.rint((array.astype(np.float32) - low) * (255 / ((high - low) or 1)))
+def _merge_channels(array: NDArray[Any]) -> NDArray[Any]:
+    """[..., channels] holds a score for each class, of which the first is the background, or colours."""
+    channels = array.shape[-1]
+    if (array[..., 1:] == array[..., :1]).all():
+        return array[..., 0]
+    if channels == 2:
+        return array[..., 1] if array.dtype.kind in "bu" else array[..., 1] > array[..., 0]
+    if channels > _MAX_COLOURS or array.min() < 0 or np.allclose(sample_of(array.sum(-1)), 1, atol=0.01):
+        return array.argmax(-1) > 0
+    colours = to_levels(array)
+    colours = colours * np.uint8(255) if colours.max() == 1 else colours
+    return np.stack([to_grey(Image.fromarray(np.ascontiguousarray(plane))) for plane in colours])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gaitformer.data.archives import Archives
 from gaitformer.data.files import archive_stem, is_array, is_image, on_disk
 from gaitformer.data.layouts import is_never_aligned, label_anywhere
-from gaitformer.data.reading import Reading, read_array, read_files, usable
+from gaitformer.data.reading import Method, Reading, read_array, read_files, usable
 from gaitformer.data.scan import READ_INSTEAD, Found, scan
 from gaitformer.data.sequence import Label, Sequence, clean_name
 from gaitformer.data.store import Store, is_store
@@ -111,4 +111,4 @@ def _without_file(place: Path, found: Found) -> Path:
 def _read(found: Found, align: bool) -> Reading:
     files = found.files()
     name = found.where if found.images else f"{found.where}/{files[0].name}"
-    return usable(name, read_files(found.where, files, align))
+    return usable(name, read_files(found.where, files, Method(align)))

@@ -6,20 +6,30 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from gaitformer.data.alignment import Frames
+from gaitformer.data.borders import picture_in
+from gaitformer.data.files import NotAWalk
 from gaitformer.data.images import NOT_SILHOUETTES
-from gaitformer.errors import InputError
+from gaitformer.data.values import MAX_LABELS
 
-_FAINT = 32  # a range below this is a pair of labels, or noise
+SAMPLED_FRAMES = 16  # at most, and at least half as many
+_FAINT = 32  # a range below this holds labels, or noise
 _NEAR = 24  # of 255: a mask has most of its pixels this near to one of its two levels
+_SHADOW = 127  # what OpenCV's background subtractors mark shadows with
+_NEIGHBOURS = np.ones((3, 3), np.uint8)
+
+Counts = NDArray[np.float64]  # of pixels, for each grey level
 
 
 @dataclass(frozen=True)
 class Levels:
     table: NDArray[np.uint8] | None  # None where nothing changes
     two_valued: bool
-    inverted: bool
+    inverted: bool = False
+    labelled: bool = False  # the frames are maps of several labels
+    bordered: bool = False
 
-    def apply(self, frame: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    def apply(self, frame: Frames) -> Frames:
         if self.table is None:
             return frame
         if self.inverted and frame.min() == frame.max():  # a blank frame may be black even so
@@ -27,49 +37,105 @@ class Levels:
         return np.asarray(cv2.LUT(frame, self.table), np.uint8)
 
 
-class Survey:
-    """Gathers a sequence's grey levels, a frame or a stack of frames at a time."""
+def count_levels(frames: Frames) -> Counts:
+    rows = frames.reshape(-1, frames.shape[-1])
+    total, lit = cv2.sumElems(rows)[0], cv2.countNonZero(rows)
+    high = 255 if total == 255 * lit else int(rows.max())
+    if total != high * lit:
+        return cv2.calcHist([rows], [0], None, [256], [0, 256]).ravel().astype(np.float64)
+    counts = np.zeros(256)  # a clean mask is far quicker to count so
+    counts[0] = rows.size - lit
+    counts[high] += lit
+    return counts
 
-    def __init__(self) -> None:
-        self._counts, self._edge_sum, self._edge_count = np.zeros(256), 0.0, 0
 
-    def add(self, frames: NDArray[np.uint8]) -> None:
-        rows = frames.reshape(-1, frames.shape[-1])
-        total, lit = cv2.sumElems(rows)[0], cv2.countNonZero(rows)
-        high = 255 if total == 255 * lit else int(rows.max())
-        if total == high * lit:  # a clean mask, which is far quicker to count so
-            self._counts[0] += rows.size - lit
-            self._counts[high] += lit
-        else:
-            self._counts += cv2.calcHist([rows], [0], None, [256], [0, 256]).ravel()
-        self._edge_sum += int(rows[:, :: rows.shape[1] - 1].sum())
-        self._edge_count += 2 * len(rows)
-
-    def judge(self, aligned: bool, lossy: bool = False) -> Levels:
-        used, total = np.flatnonzero(self._counts), self._counts.sum()
-        low, high = (int(used[0]), int(used[-1])) if len(used) else (0, 0)
-        if high - low < _FAINT and len(used) > 2:
-            if lossy or self._counts[low] > 0.99 * total:
-                return Levels(np.zeros(256, np.uint8), two_valued=True, inverted=False)
-            raise InputError(
-                f"has {len(used)} levels from {low} to {high}; a mask has two, such as 0 and 255"
-            )
-        if lossy and low < high:  # JPEG overshoots at edges, so the extremes are not the two levels
-            middle = (low + high) // 2 + 1
-            low, high = _median(self._counts[:middle]), middle + _median(self._counts[middle:])
-        scale = 255 / max(high - low, 1)
-        stretched = (np.arange(256) - low) * scale
-        table = np.rint(stretched).clip(0, 255).astype(np.uint8)
-        near = self._counts[(abs(stretched) <= _NEAR) | (abs(stretched - 255) <= _NEAR)].sum()
+def judge(counts: Counts, sample: list[Frames], lossy: bool, aligned_size: bool) -> Levels:
+    """`counts` are those of the whole sequence, and `sample` holds frames from all over it."""
+    two_valued = int(np.count_nonzero(counts)) <= 2
+    if not sample:
+        return Levels(np.zeros(256, np.uint8), two_valued=True)
+    bordered = any(_has_border(frame) for frame in (sample[len(sample) // 3], sample[-1 - len(sample) // 3]))
+    if bordered:  # its level says nothing about the mask's
+        sample = [picture for picture in map(picture_in, sample) if picture.min() < picture.max()]
+        counts = np.sum([count_levels(picture) for picture in sample], axis=0)
+    sides = np.concatenate([frame[:, :: max(1, frame.shape[1] - 1)].ravel() for frame in sample])
+    used = np.flatnonzero(counts)
+    low, high = int(used[0]), int(used[-1])
+    if (
+        not lossy
+        and 2 < len(used) <= MAX_LABELS
+        and (body := _body_labels(counts, sample, sides)) is not None
+    ):
+        return Levels(body * np.uint8(255), two_valued=True, labelled=True, bordered=bordered)
+    if high - low < _FAINT and len(used) > 2:
+        if lossy or counts[low] > 0.99 * counts.sum():
+            return Levels(np.zeros(256, np.uint8), two_valued=True)
+        raise NotAWalk(f"has {len(used)} levels from {low} to {high} that form no regions: {NOT_SILHOUETTES}")
+    if lossy and low < high:  # compression overshoots at edges, so the extremes are not the two levels
+        middle = (low + high) // 2 + 1
+        low, high = _median(counts[:middle]), middle + _median(counts[middle:])
+    scale = 255 / max(high - low, 1)
+    stretched = (np.arange(256) - low) * scale
+    table = np.rint(stretched).clip(0, 255).astype(np.uint8)
+    if len(used) > 2:
+        near = counts[(abs(stretched) <= _NEAR) | (abs(stretched - 255) <= _NEAR)].sum()
         # A person cut out of a photograph is grey within. So is a speck that alignment has blown up.
-        dark, grey, light = np.bincount(np.digitize(table, [64, 192]), self._counts, 3)
-        if near < total / 2 or (not aligned and grey > max(min(dark, light), 0.01 * total)):
-            raise InputError(f"is mostly grey, like a photograph: {NOT_SILHOUETTES}")
-        # The body is seldom at the frame's left and right edges.
-        inverted = (self._edge_sum / max(self._edge_count, 1) - low) * scale > 0.75 * 255
-        unchanged = (low, high, inverted) == (0, 255, False)
-        return Levels(None if unchanged else 255 - table if inverted else table, len(used) <= 2, inverted)
+        dark, grey, light = np.bincount(np.digitize(table, [64, 192]), counts, 3)
+        if near < counts.sum() / 2 or (not aligned_size and grey > max(min(dark, light), counts.sum() / 100)):
+            raise NotAWalk(f"is mostly grey, like a photograph: {NOT_SILHOUETTES}")
+    # The body is seldom at the picture's left and right edges.
+    inverted = bool((sides.mean() - low) * scale > 0.75 * 255)
+    unchanged = (low, high, inverted) == (0, 255, False)
+    return Levels(
+        None if unchanged else 255 - table if inverted else table, two_valued, inverted, bordered=bordered
+    )
 
 
-def _median(counts: NDArray[np.float64]) -> int:
+def _has_border(frame: Frames) -> bool:
+    """A plain box is no border around an empty picture."""
+    picture = picture_in(frame)
+    return picture is not frame and bool(picture.min() < picture.max())
+
+
+def _body_labels(counts: Counts, sample: list[Frames], sides: Frames) -> NDArray[np.bool_] | None:
+    """Which levels are the body's, if the frames are label maps. None for masks with grey edges or noise."""
+    at_sides = np.bincount(sides, minlength=256)
+    background = at_sides >= len(sides) / 4
+    if not background.any():
+        return None
+    labels = np.flatnonzero((counts > 0) & ~background)
+    if len(labels) < 2:
+        return None
+    # A label covers a region, so most of its pixels are among their own kind. A grey edge is a thin line.
+    seen, inner = np.zeros(256), np.zeros(256)
+    for frame in sample[::2]:
+        flat = cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, _NEIGHBOURS) == 0
+        seen += count_levels(frame)
+        inner += np.bincount(frame[flat & ~background[frame]], minlength=256)
+    level = int(at_sides.argmax())
+    strongest = labels[abs(labels - level).argmax()]
+    others = labels[labels != strongest]
+    flatness = inner[others].sum() / max(seen[others].sum(), 1)
+    faint = abs(strongest - level) < _FAINT or seen[strongest] < seen[others].sum()
+    if flatness < (0.1 if faint else 0.5):
+        return None
+    body = ~background
+    # Pascal VOC draws a line of "void" around each object.
+    if seen[strongest] and abs(strongest - level) >= _FAINT and _is_outline(strongest, background, sample[0]):
+        body[strongest] = False
+    elif labels.tolist() == [_SHADOW, 255]:
+        body[_SHADOW] = False
+    return body
+
+
+def _is_outline(label: int, background: NDArray[np.bool_], frame: Frames) -> bool:
+    """Whether the label stands between the background and the other labels nearly everywhere."""
+    outside = background[frame]
+    edge = (cv2.dilate(outside.view(np.uint8), _NEIGHBOURS) > 0) & ~outside
+    others = ~outside & (frame != label)
+    enclosed = np.count_nonzero(others & edge) <= 0.1 * np.count_nonzero(edge)
+    return bool(enclosed and np.count_nonzero(others) > np.count_nonzero(edge) / 2)
+
+
+def _median(counts: Counts) -> int:
     return int(counts.cumsum().searchsorted(counts.sum() / 2))

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.data.files import DamagedFile
+from gaitformer.data.files import DamagedFile, NotAWalk
 from gaitformer.errors import InputError
 
 _MAX_OPCODES = 200  # one array takes under 100
+_NUMBER_TYPES = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
 
 _ARRAY_NAMES = {
     ("numpy", "ndarray"),
@@ -43,12 +44,12 @@ class _Call:
 class _Recorder(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Callable[..., _Call]:
         if (module, name) not in _ARRAY_NAMES:
-            raise InputError(f"refused, since it asks for {f'{module}.{name}'[:80]!r} and is no plain array")
+            raise NotAWalk(f"refused, since it asks for {f'{module}.{name}'[:80]!r} and is no plain array")
         return lambda *arguments: _Call(name, arguments)
 
 
-def unpickle_array(content: bytes) -> NDArray[np.uint8]:
-    """The uint8 or bool array in a pickle of any protocol, as uint8."""
+def unpickle_array(content: bytes) -> NDArray[Any]:
+    """The array of numbers in a pickle of any protocol. Booleans come as uint8."""
     try:
         _check_opcodes(content)
         return _build(_Recorder(io.BytesIO(content), encoding="latin1").load())
@@ -63,10 +64,10 @@ def _check_opcodes(content: bytes) -> None:
     opcodes = list(islice(pickletools.genops(content), _MAX_OPCODES + 1))
     slots = [slot for opcode, slot, _ in opcodes if opcode.name.endswith("PUT") and slot is not None]
     if max([len(opcodes), *slots]) > _MAX_OPCODES:
-        raise InputError("holds something other than one numpy array")
+        raise NotAWalk("holds something other than one numpy array")
 
 
-def _build(record: Any) -> NDArray[np.uint8]:
+def _build(record: Any) -> NDArray[Any]:
     match record:
         case _Call(name="_reconstruct", state=(_, shape, dtype, fortran, data)):
             order = "F" if fortran else "C"
@@ -75,10 +76,11 @@ def _build(record: Any) -> NDArray[np.uint8]:
         case _Call(name="_frombuffer", arguments=(data, dtype, shape, "K", axes)):
             return _build(_Call("_frombuffer", (data, dtype, shape, "C"))).transpose(axes)
         case _:
-            raise InputError("holds something other than one numpy array")
-    if (code := dtype.arguments[0]) not in ("u1", "b1") and 0 not in shape:  # np.asarray([]) is float64
-        raise InputError(f"holds an array of type {reprlib.repr(code)}, where uint8 is expected")
+            raise NotAWalk("holds something other than one numpy array")
+    if (code := dtype.arguments[0]) not in _NUMBER_TYPES:
+        raise NotAWalk(f"holds an array of type {reprlib.repr(code)}, where numbers are expected")
     if isinstance(data, _Call):
         data = data.arguments[0] if data.arguments else b""
-    array = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, np.uint8)
+    numbers = np.dtype("u1" if code == "b1" else code).newbyteorder(">" if dtype.state[1] == ">" else "<")
+    array = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, numbers)
     return array.reshape(shape, order="F" if order == "F" else "C")

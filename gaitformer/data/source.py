@@ -16,7 +16,7 @@ from gaitformer.console import console, counting, track
 from gaitformer.data.archives import Archives
 from gaitformer.data.files import DamagedFile, File
 from gaitformer.data.layouts import LAYOUTS, is_never_aligned, label_sequences, people
-from gaitformer.data.reading import Reading, read_files
+from gaitformer.data.reading import Method, Reading, read_files
 from gaitformer.data.scan import scan
 from gaitformer.data.sequence import SIZE, Drop, Sequence
 from gaitformer.errors import InputError
@@ -84,7 +84,10 @@ class Source:
         found = self._found[index]
         files = found.files()
         try:
-            reading = read_files(found.where, files, self._align or is_never_aligned(self.name, found))
+            method = Method(
+                self._align or is_never_aligned(self.name, found), published=self.name != "custom"
+            )
+            reading = read_files(found.where, files, method)
         except DamagedFile as error:
             if not skip_damaged:
                 raise InputError(f"{error}. Remove it, or let `gaitformer prepare` skip it") from None

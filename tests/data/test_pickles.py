@@ -38,6 +38,12 @@ def test_reads_what_numpy_wrote(path, form, protocol):
     np.testing.assert_array_equal(read_array(path), FORMS[form].astype(np.uint8), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["<f4", ">f8", "<f2", "<i8", ">u2"])
+def test_reads_other_numbers(path, dtype):
+    path.write_bytes(pickle.dumps(ARRAY.astype(dtype)))
+    np.testing.assert_array_equal(read_array(path), ARRAY)
+
+
 def test_reads_numpy_1(path):
     path.write_bytes(pickle.dumps(ARRAY, 3).replace(b"numpy._core", b"numpy.core"))
     np.testing.assert_array_equal(read_array(path), ARRAY)
@@ -66,7 +72,7 @@ def test_a_pickle_cannot_run_code(path, tmp_path):
         (b"\x80\x04Nr\xff\xff\xff\x7f.", "other than one numpy array"),  # memo slot 2^31
         (b"\x80\x05\x96" + (2**36).to_bytes(8, "little") + b".", "corrupt"),  # claims 64 GiB
         (pickle.dumps(np.array([None])), "of type 'O8'"),
-        (pickle.dumps(np.zeros(3)), "of type 'f8', where uint8"),
+        (pickle.dumps(np.array(["a"])), "of type 'U1', where numbers"),
         (pickle.dumps([ARRAY]), "other than one numpy array"),
         (pickle.dumps(ARRAY)[:-20], "truncated"),
         (b"", "truncated"),

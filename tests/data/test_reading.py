@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from gaitformer import read_sequence
-from gaitformer.data import numbering, reading
+from gaitformer.data import clips, numbering
 from gaitformer.data.alignment import align
 from gaitformer.errors import InputError
 from tests.datasets import as_images, encode, raw_walk, walk, write_files
@@ -128,11 +128,10 @@ def test_a_blurred_speck_among_aligned_frames_does_not_stop_a_dataset(tmp_path):
 
 
 def test_alignment_can_be_forced(tmp_path):
-    small = np.zeros((1, 64, 64), np.uint8)
-    small[:, 10:42, 5:15] = 255
-    np.save(tmp_path / "a.npy", small)
-    assert np.array_equal(read_sequence(tmp_path / "a.npy").frames, small)
-    assert read_sequence(tmp_path / "a.npy", align=True).frames[0, :, 32].all()
+    shifted = np.roll(SQUARE, 2, axis=2)
+    np.save(tmp_path / "a.npy", shifted)
+    assert np.array_equal(read_sequence(tmp_path / "a.npy").frames, shifted)
+    assert np.array_equal(read_sequence(tmp_path / "a.npy", align=True).frames, list(map(align, SQUARE)))
 
 
 @pytest.mark.parametrize(
@@ -149,7 +148,7 @@ def test_jpeg_masks_are_cropped_to_the_body(tmp_path, convert):
 
 
 def test_frames_beyond_what_is_held_are_decoded_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_HELD_BYTES", 2 * RAW[0].nbytes)
+    monkeypatch.setattr(clips, "_HELD_BYTES", RAW[0].nbytes // 4)
     np.testing.assert_array_equal(read(tmp_path, list(map(FORMS["0/1"], RAW))).frames, CLEAN)
 
 
@@ -171,7 +170,8 @@ def test_frames_go_by_their_numbers_and_gaps_stay(tmp_path, names, order, number
 def test_blank_frames_go_and_leave_a_gap(tmp_path, inverted):
     frames = np.zeros((5, 64, 64), np.uint8)
     for frame, pixels in zip(frames, (0, 40, 39, 50, 60), strict=True):
-        frame[:pixels, 32] = 255
+        frame[np.linspace(0, 63, pixels, dtype=int), 32] = 255
+    frames[3:] = SQUARE[:2]
     saved = np.concatenate([frames[:1], 255 - frames[1:] if inverted else frames[1:]])
     for sequence in (
         read(tmp_path / "a", [pickle.dumps(saved)], ["a.pkl"]),
@@ -225,13 +225,9 @@ def claiming(side):
         ({"1.png": encode(np.asarray(photograph("L")) * (RAW[0] > 0))}, "like a photograph"),
         ({"1.png": encode(photograph("L").resize((64, 64)))}, "like a photograph"),
         ({"1.jpg": encode(photograph("L"), "JPEG")}, "like a photograph"),
-        ({"1.png": encode(RAW[0] // 255 + RAW[1] // 255)}, "3 levels from 0 to 2"),
+        ({"1.png": encode(np.random.default_rng(0).integers(3, size=(99, 99), dtype="u1"))}, "3 levels"),
         ({"1.png": claiming(4097)}, "1.png: larger than the limit of 4096 pixels"),
         ({"1.png": claiming(10**6)}, "larger than the limit"),
-        (
-            {"1.tif": encode(RAW[0], "TIFF", save_all=True, append_images=[Image.fromarray(RAW[1])])},
-            "several pictures",
-        ),
         ({"1.png": encode(RAW[0]), "1 - Copy.png": encode(RAW[0])}, "have the same frame number"),
         ({"1.png": encode(0 * RAW[0])}, r"no usable frame \(blank\)"),
         ({"1.jpg": encode(photograph("L").point(lambda x: x // 64), "JPEG")}, r"no usable frame \(blank\)"),
@@ -240,7 +236,7 @@ def claiming(side):
         ({"a.npy": npy(RAW * np.nan)}, "not all finite"),
         ({"a.npy": npy(np.array([{}]))}, "holds Python objects"),
         ({"a.npy": npy(RAW)[:-9]}, "a.npy: truncated"),
-        ({"a.npy": npy(RAW), "b.npy": npy(RAW)}, "holds 2 arrays"),
+        ({"a.npy": npy(RAW), "b.npy": npy(RAW)}, "a.npy, b.npy each hold silhouettes"),
         ({"walk/1.png": encode(RAW[0])}, "holds no frames or arrays"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -252,6 +248,6 @@ def test_what_is_no_walk_is_refused(tmp_path, files, message):
 
 def test_too_many_frames_are_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr(numbering, "MAX_FRAMES", 2)
-    monkeypatch.setattr(reading, "decode", lambda _: pytest.fail("decoded"))
+    monkeypatch.setattr(clips, "decode", lambda _: pytest.fail("decoded"))
     with pytest.raises(InputError, match="has 3 frames, over the limit of 2"):
         read(tmp_path, [b"x"] * 3)

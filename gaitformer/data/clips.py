@@ -1,0 +1,129 @@
+"""The frames of one walk as they were decoded, which can be gone through again without filling the memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import islice
+
+import cv2
+import numpy as np
+
+from gaitformer.data.alignment import Frames
+from gaitformer.data.arrays import decode_npy
+from gaitformer.data.files import DamagedFile, File, is_array, naming
+from gaitformer.data.images import decode, is_lossy
+from gaitformer.data.levels import SAMPLED_FRAMES, Counts, count_levels
+from gaitformer.data.numbering import check_frame_count, frame_numbers, number_files, numbers_in
+from gaitformer.data.sequence import Drop, clean_name
+
+_HELD_BYTES = 2**27  # of decoded frames; the rest are decoded again
+
+Timed = Iterator[tuple[Decimal, Frames]]
+
+
+@dataclass
+class Clip:
+    frames: Callable[[], Iterable[Frames]]  # an array, where the walk is one
+    shapes: list[tuple[int, ...]]
+    counts: Counts
+    sample: list[Frames]  # frames that are not black, from all over the walk
+    names: list[str] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    lossy: bool = False
+    drops: list[Drop] = field(default_factory=list)
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    shown = clean_name(name)
+    return [f"{shown}[{index}]" for index in range(count)]
+
+
+def from_array(name: str, array: Frames) -> Clip:
+    check_frame_count("the array", count := len(array))
+    shown = np.flatnonzero(array.any(axis=(1, 2)))
+    sample = [array[index] for index in shown[:: 1 + len(shown) // SAMPLED_FRAMES]]
+    counts = count_levels(array) if count else np.zeros(256)
+    shapes = [array.shape[1:]] * count
+    return Clip(lambda: array, shapes, counts, sample, _numbered(name, count), list(range(count)))
+
+
+def from_pages(name: str, decode_all: Callable[[], Timed], lossy: bool) -> Clip:
+    """A walk in one file, whose frames can only be decoded from the start."""
+    times: list[Decimal] = []
+
+    def first_pass() -> Iterator[Frames]:
+        for time, frame in decode_all():
+            times.append(time)
+            yield frame
+
+    clip = _hold(first_pass(), lambda start: (frame for _, frame in islice(decode_all(), start, None)))
+    clip.names, clip.numbers, clip.lossy = _numbered(name, len(times)), frame_numbers(times), lossy
+    return clip
+
+
+def from_files(where: str, files: list[File]) -> Clip:
+    """A file for each frame. One that is damaged or has no number is dropped."""
+    numbered, drops, lossy = [], [], False
+    for file in files:
+        if numbers_in(file.name):
+            numbered.append(file)
+        else:
+            drops.append(Drop("file", "no frame number in its name", clean_name(file.name)))
+    with naming(where):
+        positions = number_files([file.name for file in numbered])
+    in_order = [file for _, file in sorted(zip(positions, numbered, strict=True), key=lambda pair: pair[0])]
+    good: dict[int, File] = {}
+
+    def first_pass() -> Iterator[Frames]:
+        nonlocal lossy
+        for number, file in zip(frame_numbers(positions), in_order, strict=True):
+            try:
+                with naming(f"{where}/{file.name}"):
+                    frame = _decode(file, content := file.read())
+            except DamagedFile as error:
+                drops.append(Drop("file", error.reason, clean_name(file.name)))
+                continue
+            good[number], lossy = file, lossy or is_lossy(content)
+            yield frame
+
+    clip = _hold(
+        first_pass(), lambda start: (_decode(x, x.read()) for x in islice(good.values(), start, None))
+    )
+    clip.names = [clean_name(file.name) for file in good.values()]
+    clip.numbers, clip.lossy, clip.drops = list(good), lossy, drops
+    return clip
+
+
+def _decode(file: File, content: bytes) -> Frames:
+    return decode_npy(content) if is_array(file.name) else decode(content)
+
+
+def _hold(frames: Iterator[Frames], again: Callable[[int], Iterator[Frames]]) -> Clip:
+    """Go through `frames` once. `again(n)` gives them from the n-th on, for those that could not be held.
+
+    Only the box around a frame's content is held, which for a clean mask is a small part of it.
+    """
+    held: list[tuple[tuple[slice, slice], Frames]] = []
+    shapes, counts, sample, size, shown, stride = [], np.zeros(256), [], 0, 0, 1
+    for frame in frames:
+        left, top, width, height = cv2.boundingRect(frame)
+        region = np.s_[top : top + height, left : left + width]
+        shapes.append(frame.shape)
+        counts += count_levels(frame)
+        if (size := size + width * height) <= _HELD_BYTES:
+            held.append((region, frame[region].copy()))
+        if width and shown % stride == 0:
+            sample.append(frame)
+        if len(sample) > SAMPLED_FRAMES:
+            sample, stride = sample[::2], 2 * stride
+        shown += width > 0
+
+    def replay() -> Iterator[Frames]:
+        for (region, content), shape in zip(held, shapes, strict=False):
+            frame = np.zeros(shape, np.uint8)
+            frame[region] = content
+            yield frame
+        if len(held) < len(shapes):
+            yield from again(len(held))
+
+    return Clip(replay, shapes, counts, sample)
