@@ -11,15 +11,16 @@ from typing import Any
 import torch
 
 from gait_kernels import describe_backend, uses_triton
-from gaitformer.files import write_atomically
+from gaitformer.outputs import Kind, json_with, write_output
 
 FORMAT_VERSION = 1
+RECORD = Kind("a record of the benchmark", json_with("machine"))
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
     """Whole or not at all, since a run may be stopped at any moment."""
     content = {"format_version": FORMAT_VERSION} | without_nan(record)
-    write_atomically(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
+    write_output(path, RECORD, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
 
 
 def without_nan(value: Any) -> Any:

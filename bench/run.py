@@ -19,16 +19,17 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 import torch
 
 from bench.cases import CASES
-from bench.record import describe_machine, without_nan, write_record
+from bench.record import RECORD, describe_machine, without_nan, write_record
 from bench.sections import RUN_TRITON, SECTIONS, Plan
 from bench.tables import format_tables
 from bench.timing import measure_ceilings
 from bench.work import Setup
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
-from gaitformer.cli.options import Parser, add_device, positive, prepare_target
+from gaitformer.cli.options import Parser, add_device, positive
 from gaitformer.configs.files import load_config
 from gaitformer.devices import DTYPES, pick_device, pick_precision
 from gaitformer.errors import GaitFormerError, InputError
+from gaitformer.outputs import check_outputs
 
 _TINY = {"model.stages": "[[4],[8]]", "model.bands": "[2,1]", "model.blocks": "1", "batch.frames": "2"}
 
@@ -105,7 +106,7 @@ def run(args: Namespace) -> None:
         setup, args.cases or list(CASES), compiling, args.repeats or (3 if args.quick else 9), args.tiny
     )
     if args.json:
-        prepare_target(args.json, ".json")
+        check_outputs({RECORD: args.json})
     torch.backends.cudnn.benchmark = True
 
     record: dict[str, Any] = {

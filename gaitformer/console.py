@@ -1,16 +1,23 @@
-"""Terminal output. Nothing printed here is read as markup, so paths and names stay as they are."""
+"""Terminal output. Nothing printed here is read as markup or as a control code: names are shown as text."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 Item = TypeVar("Item")
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _PlainConsole(Console):
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*(printable_lines(x) if isinstance(x, str) else x for x in objects), **options)
+
+
+console = _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _bar(total: int | None) -> Progress:
@@ -25,20 +32,34 @@ def _bar(total: int | None) -> Progress:
 def track(items: Sequence[Item], description: str) -> Iterator[Item]:
     """Iterate under a progress bar with an ETA."""
     with _bar(len(items)) as progress:
-        yield from progress.track(items, description=description)
+        yield from progress.track(items, description=printable(description))
 
 
 @contextmanager
 def counting(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show a count, whose end need not be known. It gives the function that sets it."""
     with _bar(total) as progress:
-        task = progress.add_task(description, total=total)
+        task = progress.add_task(printable(description), total=total)
         yield lambda count: progress.update(task, completed=count)
 
 
 def printable(text: str) -> str:
     """A name from a file, with its line breaks and a terminal's control codes spelled out."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    return text if text.isprintable() else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def print_error(text: str) -> None:
+    """On standard error."""
+    print(printable_lines(text), file=sys.stderr)
+
+
+def some(names: Sequence[str]) -> str:
+    """A list for a message, with its middle left out if it is long."""
+    return printable(", ".join(names if len(names) < 4 else [*names[:2], "...", names[-1]]))
 
 
 def duration(seconds: float) -> str:

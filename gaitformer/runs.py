@@ -2,22 +2,22 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from gaitformer.configs.files import dump_config, load_config
 from gaitformer.configs.schema import Config
 from gaitformer.data.partitions import Partition
+from gaitformer.data.seen import Seen, read_seen
 from gaitformer.errors import InputError
 from gaitformer.files import write_atomically
 from gaitformer.models.base import GaitModel
 from gaitformer.models.build import new_model
+from gaitformer.run_folder import CONFIG, PARTITION, WEIGHTS, check_run
 from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
 
 FORMAT_VERSION = "1"  # of the folder but for its checkpoint; it is kept in the weights' metadata
-CONFIG, PARTITION, LOGS = "config.yaml", "partition.json", "logs"
-WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
+TRAINED_ON = "trained_on"  # in the metadata of the weights and of the checkpoint
 
 
 @dataclass(frozen=True)
@@ -26,28 +26,27 @@ class Run:
     model: GaitModel
     step: int
     validation: float | None  # the rank-1 for which these weights were kept
+    seen: Seen | None
 
 
-def check_unused(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; a run needs a folder")
-    for name in (CHECKPOINT, WEIGHTS, CONFIG):
-        if os.path.lexists(folder / name):
-            advice = "add --resume, or " if name == CHECKPOINT else ""
-            raise InputError(f"{folder} already holds a run ({name}); {advice}choose another folder")
+def partition_bytes(partition: Partition) -> bytes:
+    return json.dumps(partition.to_json(), indent=1).encode()
 
 
 def save_partition(folder: Path, partition: Partition) -> None:
-    write_atomically(folder / PARTITION, json.dumps(partition.to_json(), indent=1).encode())
+    write_atomically(folder / PARTITION, partition_bytes(partition))
 
 
 def save_config(folder: Path, config: Config) -> None:
     write_atomically(folder / CONFIG, dump_config(config).encode())
 
 
-def save_weights(folder: Path, model: GaitModel, step: int, validation: float | None = None) -> None:
-    scored = {} if validation is None else {"validation": repr(validation)}
-    write_tensors(folder / WEIGHTS, model.state_dict(), FORMAT_VERSION, {"step": str(step)} | scored)
+def save_weights(
+    folder: Path, model: GaitModel, step: int, seen: Seen | None = None, validation: float | None = None
+) -> None:
+    metadata = {"step": str(step)} | ({TRAINED_ON: seen.to_text()} if seen else {})
+    metadata |= {} if validation is None else {"validation": repr(validation)}
+    write_tensors(folder / WEIGHTS, model.state_dict(), FORMAT_VERSION, metadata)
 
 
 def best_validation(folder: Path) -> float | None:
@@ -73,14 +72,12 @@ def weights_digest(model: GaitModel) -> str:
 
 def load_run(folder: Path, fused: bool = False) -> Run:
     """The run's model on the CPU, in evaluation mode. Either path loads any run."""
-    for name in (CONFIG, WEIGHTS):
-        if not (folder / name).is_file():
-            problem = f"has no {name}" if folder.is_dir() else "is not a folder"
-            raise InputError(f"{folder} {problem}; expected a run that `gaitformer train` has saved")
+    check_run(folder)
     weights, metadata = read_tensors(folder / WEIGHTS, FORMAT_VERSION)
     config = load_config(folder / CONFIG)
     model = new_model(config.model, fused)
     if misfit := first_misfit(model.state_dict(), weights):
         raise InputError(f"{folder}: {WEIGHTS} does not fit the model in {CONFIG}, at {misfit!r}")
     model.load_state_dict(weights)
-    return Run(config, model.eval(), int(metadata["step"]), _validation(metadata))
+    seen = read_seen(metadata.get(TRAINED_ON), config, folder / WEIGHTS)
+    return Run(config, model.eval(), int(metadata["step"]), _validation(metadata), seen)

@@ -53,6 +53,7 @@ def stock(tmp_path_factory):
         "data/ou-mvlp": datasets.ou_mvlp_files([1, 2, 3, 4]),
         "Gait3D": datasets.gait3d_files(range(4)),
         "my-masks": datasets.own_files("abcdefgh"),
+        "sessions/day1": datasets.own_files(["alice", "bob"]),
         "people": datasets.own_files(["alice", "bob"]),
         "walks": datasets.as_images("unknown-1", datasets.raw_walk(1)),
     }.items():

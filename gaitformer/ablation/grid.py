@@ -15,7 +15,6 @@ _NAME = re.compile(r"\w([\w .+=-]{0,62}[\w+])?")  # it becomes a folder
 @dataclass(frozen=True)
 class Variant:
     name: str
-    settings: dict[str, str]  # those that differ from the base config, as the command line takes them
     config: Config
 
 
@@ -47,5 +46,4 @@ def _variant(name: str, own: object, path: Path, base: str, common: dict[str, st
         config = load_config(base, common | given)
     except InputError as error:
         raise InputError(f"{path}: variant {name!r}: {error}") from None
-    texts = {key: x if isinstance(x, str) else str(x).replace("'", "") for key, x in given.items()}
-    return Variant(name, common | texts, config)
+    return Variant(name, config)

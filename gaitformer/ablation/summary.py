@@ -21,7 +21,7 @@ def summarise(cells: list[Cell]) -> Report:
     """Of the cells that are done. The spread is the sample standard deviation, which one seed lacks."""
     variants: dict[str, dict[str, dict[int, float]]] = {cell.variant.name: {} for cell in cells}
     for cell in cells:
-        for kind, score in _rank1(cell).items() if cell.scores.exists() else ():
+        for kind, score in _rank1(cell).items() if cell.is_done else ():
             if score is not None:
                 variants[cell.variant.name].setdefault(kind, {})[cell.seed] = score
     results = {

@@ -8,6 +8,7 @@ example:
 """
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from gaitformer.ablation.grid import grid_names, read_grid
@@ -15,11 +16,14 @@ from gaitformer.cli.options import (
     add_data_and_path,
     add_partition,
     add_settings,
+    check_exists,
     given_settings,
     positive,
     whole,
 )
+from gaitformer.configs.files import config_texts
 from gaitformer.errors import GaitFormerError, InputError
+from gaitformer.outputs import ABLATION_CSV, ABLATION_JSON, check_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,13 +43,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    check_exists(args.data, args.partition)
     variants = read_grid(args.grid, args.config, given_settings(args))
     if len(set(args.seeds)) < len(args.seeds):
         raise InputError("--seeds names a seed twice")
+    json_path, csv_path = args.out / "results.json", args.out / "results.csv"
+    check_outputs({ABLATION_JSON: json_path, ABLATION_CSV: csv_path}, [args.partition])
 
     import torch
 
-    from gaitformer.ablation.folder import Cell, claim, data_digest, plan_cells, result_files
+    from gaitformer.ablation.folder import Cell, claim, data_digest, plan_cells
     from gaitformer.ablation.processes import run_cells
     from gaitformer.ablation.summary import summarise
     from gaitformer.cli.main import main
@@ -54,9 +61,9 @@ def run(args: Namespace) -> None:
     from gaitformer.devices import pick_device
     from gaitformer.files import lock_folder
 
-    device, results = pick_device(args.device), result_files(args.out)
+    device = pick_device(args.device)
     devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if str(device) == "cuda" else [device]
-    with open_dataset(args.data, variants[0].config.split.dataset) as dataset:
+    with open_dataset(args.data, variants[0].config.split.dataset, args.subject_level) as dataset:
         digest = data_digest(dataset)
 
     def commands(cell: Cell, slot: int) -> list[list[str]]:
@@ -64,11 +71,14 @@ def run(args: Namespace) -> None:
             f"--data={args.data}",
             f"--device={devices[slot % len(devices)]}",
             *["--fused"] * args.fused,
+            *[f"--subject-level={args.subject_level}"] * bool(args.subject_level),
         ]
-        settings = [f"--{name}={x}" for name, x in (cell.variant.settings | {"seed": str(cell.seed)}).items()]
+        config = replace(cell.variant.config, seed=cell.seed)
+        settings = [f"--{name}={text}" for name, text in config_texts(config).items()]
+        evaluation = [f"--json={cell.scores}", f"--dataset={config.split.dataset}"]
         return [
-            ["train", f"--config={args.config}", f"--out={cell.run}", "--resume", *shared, *settings],
-            ["eval", str(cell.run.absolute()), f"--json={cell.scores}", *shared],
+            ["train", "--config=casiab", f"--out={cell.run}", "--resume", *shared, *settings],
+            ["eval", str(cell.run.absolute()), *evaluation, *shared],
         ]
 
     args.out.mkdir(parents=True, exist_ok=True)
@@ -76,12 +86,13 @@ def run(args: Namespace) -> None:
         for variant in variants:
             claim(args.out, variant, digest)
         cells = plan_cells(args.out, variants, args.seeds)
-        left = [cell for cell in cells if not cell.scores.exists()]
+        left = [cell for cell in cells if not cell.is_done]
         console.print(f"{len(cells) - len(left)} of {len(cells)} runs are done.")
         failed = run_cells(left, commands, main, max(1, min(args.jobs, len(left))))
         if (report := summarise(cells)).rows:
+            report.write_json({"config": args.config}, json_path, ABLATION_JSON)
+            report.write_csv({"config": args.config}, csv_path, ABLATION_CSV)
             console.print(f"\n{report.text}")
-            report.write({"config": args.config}, *results)
     if failed:
         raise GaitFormerError(
             f"{len(failed)} of {len(cells)} runs failed, the first as {failed[0].log} tells"

@@ -8,8 +8,10 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import add_device, positive, prepare_target
+from gaitformer.cli.options import add_device, positive
 from gaitformer.configs.files import load_config
+from gaitformer.console import console, track
+from gaitformer.outputs import COMPLEXITY, check_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,18 +27,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    given = {name: load_config(name).model for name in args.configs}
+    check_outputs({COMPLEXITY: args.json})
+
     import torch
 
     from gait_kernels import describe_backend
-    from gaitformer.console import console, track
     from gaitformer.devices import describe_device, pick_device
     from gaitformer.evaluation import complexity
 
-    models = {name: load_config(name).model for name in args.configs or complexity.PAPER}
+    models = given or {name: load_config(name).model for name in complexity.PAPER}
     device = pick_device(args.device)
     clips = args.clips or (64 if device.type == "cuda" else 2)
-    if args.json:
-        prepare_target(args.json, ".json")
     rows = [
         complexity.count(name, models[name])
         | ({} if args.no_speed else complexity.measure(models[name], device, clips))
@@ -49,5 +51,6 @@ def run(args: Namespace) -> None:
             f"{describe_device(device)} with torch {torch.__version__}; fused is {describe_backend(device)}"
         )
     report = complexity.report(rows)
+    if args.json:
+        report.write_json(method, args.json, COMPLEXITY)
     console.print("\n".join([report.text, *(f"{name.title()}: {text}." for name, text in method.items())]))
-    report.write(method, args.json, None)

@@ -15,6 +15,7 @@ from gaitformer.cli.options import add_device, positive
 from gaitformer.configs.files import load_config
 from gaitformer.configs.schema import subject_numbers
 from gaitformer.errors import InputError
+from gaitformer.run_folder import check_unused
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,6 +29,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    out = args.out or next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
+    data = out / "walkers"
+    check_unused(out)
+    if data.exists():
+        raise InputError(f"{data} already exists; choose another folder")
+
     from gaitformer.console import console, track
     from gaitformer.data.datasets import load_sequences, open_dataset
     from gaitformer.data.splits import choose_split, select
@@ -36,17 +43,11 @@ def run(args: Namespace) -> None:
     from gaitformer.evaluation.embed import embed_sequences
     from gaitformer.evaluation.protocols import score
     from gaitformer.evaluation.report import format_score
-    from gaitformer.runs import check_unused
     from gaitformer.training.loop import Job, train
     from gaitformer.training.starting import initial_model
 
     config = load_config("demo", {"steps": str(args.steps)} if args.steps else None)
     device = pick_device(args.device)
-    out = args.out or next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
-    data = out / "walkers"
-    check_unused(out)
-    if data.exists():
-        raise InputError(f"{data} already exists; choose another folder")
 
     console.print(f"Rendering synthetic walkers into {data}, laid out like CASIA-B")
     for subject in track(sorted(subject_numbers(f"{config.split.train},{config.split.test}")), "Rendering"):

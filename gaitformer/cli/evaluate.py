@@ -10,66 +10,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaitformer.cli import results
-from gaitformer.cli.options import add_data_and_path, add_dataset, add_embedding, add_partition, add_run
-from gaitformer.configs.schema import SplitConfig
-from gaitformer.errors import InputError
+from gaitformer.cli.options import add_data_and_path, add_dataset, add_embedding, add_run
+from gaitformer.console import console
+from gaitformer.run_folder import check_run
 
 if TYPE_CHECKING:
     import torch
-
-    from gaitformer.data.datasets import Dataset
-    from gaitformer.data.partitions import Partition
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_run(parser)
     add_data_and_path(parser)
     add_dataset(parser)
-    add_partition(parser)
     results.add_arguments(parser)
     parser.add_argument(
         "--embeddings", type=Path, metavar="FILE.npz", help="also write the embeddings, for `score`"
     )
     add_embedding(parser)
     parser.add_argument("--no-distractors", action="store_true", help="GREW: leave out its distractors")
-    parser.add_argument(
-        "--other-people",
-        action="store_true",
-        help="the data's subjects only share their names with the run's",
-    )
-
-
-def choose_test_subjects(args: Namespace, dataset: "Dataset", trained: SplitConfig) -> "Partition":
-    """The run's own split if it fits the data, else the data's. The run's training subjects are refused."""
-    from gaitformer.data.sequence import subject_id
-    from gaitformer.data.splits import choose_split, subjects_of, testing_on
-
-    present, own = subjects_of(dataset.labels), choose_split(trained.dataset, [], trained, None)
-    related = not args.other_people and (
-        dataset.name == trained.dataset or "custom" in (dataset.name, trained.dataset)
-    )
-    if (
-        related
-        and dataset.name == trained.dataset
-        and not args.partition
-        and (present & own.test or args.subjects)
-    ):
-        partition = own
-    else:
-        everyone = dataset.name == "custom" and not (args.partition or dataset.partition)
-        config = SplitConfig(partition=str(args.partition or ""), test_share=1.0 if everyone else None)
-        partition = choose_split(dataset.name, dataset.labels, config, dataset.partition)
-    partition = testing_on(partition, args.subjects) if args.subjects else partition
-    if related and (shared := partition.test & own.train & present):
-        name = min(label.subject for label in dataset.labels if subject_id(label.subject) in shared)
-        raise InputError(
-            f"subject {name} is among both the run's training subjects and the test subjects "
-            f"({partition.origin}); if they only share a name, add --other-people"
-        )
-    return partition
 
 
 def run(args: Namespace) -> None:
+    check_run(args.run)
+    results.check_paths(args, args.data, args.embeddings)
+
     from gaitformer import distributed
 
     with distributed.join(args.device) as device:
@@ -77,7 +41,6 @@ def run(args: Namespace) -> None:
 
 
 def _evaluate(args: Namespace, device: "torch.device", is_first: bool) -> None:
-    from gaitformer.console import console
     from gaitformer.data.datasets import load_sequences, open_dataset
     from gaitformer.data.layouts import DISTRACTOR, PROBE
     from gaitformer.data.sampling import Sampling
@@ -85,16 +48,19 @@ def _evaluate(args: Namespace, device: "torch.device", is_first: bool) -> None:
     from gaitformer.devices import describe_path
     from gaitformer.evaluation.embed import embed_sequences
     from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
+    from gaitformer.evaluation.subjects import Choice, for_dataset
     from gaitformer.runs import load_run, weights_digest
 
     saved = load_run(args.run, args.fused)
-    with open_dataset(args.data, args.dataset, prefer=saved.config.split.dataset) as dataset:
-        partition = choose_test_subjects(args, dataset, saved.config.split)
-        chosen = select(dataset.labels, partition, "test", args.data)
+    with open_dataset(
+        args.data, args.dataset, args.subject_level, prefer=saved.config.split.dataset
+    ) as dataset:
+        partition = for_dataset(dataset, saved, Choice(args.partition, args.subjects, args.other_people))
+        chosen = select(dataset.labels, partition, "test", args.data, unlabelled=dataset.name == "grew")
         if dataset.name == "grew":
             unused = {PROBE: not (args.submission or args.embeddings), DISTRACTOR: args.no_distractors}
             chosen = [index for index in chosen if not unused.get(dataset.labels[index].subject)]
-        results.check(args, dataset.name, [dataset.labels[index] for index in chosen], partition)
+        results.check_scorable(args, dataset.name, [dataset.labels[index] for index in chosen], partition)
         sequences = load_sequences(dataset, chosen, partition.test, "test")
 
     sampling = Sampling(0 if args.all_frames else saved.config.test_frames, saved.config.model.period)
@@ -106,7 +72,9 @@ def _evaluate(args: Namespace, device: "torch.device", is_first: bool) -> None:
     if not is_first:
         return
     labels, lengths = [x.label for x in sequences], [len(x.frames) for x in sequences]
-    embeddings = Embeddings(values, labels, str(sampling), weights_digest(saved.model), lengths)
+    embeddings = Embeddings(
+        values, labels, str(sampling), weights_digest(saved.model), lengths, trained_on=[]
+    )
     if args.embeddings:
         write_embeddings(args.embeddings, embeddings)
     results.publish(args, dataset.name, embeddings, partition, device, {"step": saved.step, "path": path})

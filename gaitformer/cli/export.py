@@ -10,7 +10,10 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import add_run, prepare_target
+from gaitformer.cli.options import add_run
+from gaitformer.console import console
+from gaitformer.outputs import MODEL, check_outputs
+from gaitformer.run_folder import check_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,9 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    prepare_target(args.file, ".onnx")
+    check_run(args.run)
+    check_outputs({MODEL: args.file})
 
-    from gaitformer.console import console
     from gaitformer.inference.recognizer import load
 
     model = load(args.run, device="cpu")

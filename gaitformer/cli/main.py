@@ -5,7 +5,7 @@ The commands import torch only when they run, so that help and usage errors come
 
 import io
 import sys
-from argparse import RawDescriptionHelpFormatter
+from argparse import Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
 from gaitformer.cli import (
@@ -22,7 +22,9 @@ from gaitformer.cli import (
     train,
 )
 from gaitformer.cli.options import Parser
+from gaitformer.cli.streams import outliving_the_terminal
 from gaitformer.configs.settings import unknown_setting
+from gaitformer.console import print_error
 from gaitformer.errors import GaitFormerError, Stopped, is_out_of_memory
 
 _COMMANDS = {
@@ -69,20 +71,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(unknown_setting(unknown[0][2:].partition("=")[0])))
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    with outliving_the_terminal() as output:
+        status = _run(args)
+        if output.error and not isinstance(output.error, BrokenPipeError):
+            print_error(f"gaitformer: error: standard output was lost ({output.error})")
+            return status or 1
+    return status
+
+
+def _run(args: Namespace) -> int:
     try:
         _COMMANDS[args.command].run(args)
     except Stopped as stop:
-        print(f"gaitformer: {stop}", file=sys.stderr)
+        print_error(f"gaitformer: {stop}")
         return stop.status
     except (GaitFormerError, OSError) as error:
-        print(f"gaitformer: error: {error}", file=sys.stderr)
+        print_error(f"gaitformer: error: {error}")
         return getattr(error, "status", 1)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        print("gaitformer: error: out of memory; take fewer sequences or frames at a time", file=sys.stderr)
+        print_error("gaitformer: error: out of memory; take fewer sequences or frames at a time")
         return 1
     except KeyboardInterrupt:
-        print("gaitformer: interrupted", file=sys.stderr)
+        print_error("gaitformer: interrupted")
         return 130
     return 0

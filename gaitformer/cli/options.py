@@ -1,20 +1,21 @@
 """What the commands' parsers share."""
 
+import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gaitformer.configs.schema import DATASETS
+from gaitformer.configs.schema import DATASETS, subject_numbers
 from gaitformer.configs.settings import describe_settings
+from gaitformer.console import printable
 from gaitformer.errors import InputError
-
-_OURS = {"config.yaml": ("partition.json",), "store.json": ("store.json", "index.json", "dropped.csv")}
 
 
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """One line, without the usage text: that of `train` lists every setting."""
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)}\n")
 
 
 def whole(text: str, least: int = 0) -> int:
@@ -27,9 +28,47 @@ def positive(text: str) -> int:
     return whole(text, 1)
 
 
+def ranges(text: str) -> str:
+    try:
+        subject_numbers(text)
+    except InputError as error:
+        raise ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise ArgumentTypeError(f"no device {text!r}; expected cpu, cuda or cuda:N")
+    return text
+
+
+def add_subject_level(parser: ArgumentParser, within: str, least: int = 1) -> None:
+    itself = ", 0 for the path itself" * (least == 0)
+    parser.add_argument(
+        "--subject-level",
+        type=partial(whole, least=least),
+        metavar="N",
+        help=f"how deep the people's folders lie in {within}: 1 for its entries, 2 for theirs{itself}",
+    )
+
+
+def add_merge_people(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--merge-people", action="store_true", help="a name that several paths hold is one person"
+    )
+
+
+def add_other_people(parser: ArgumentParser, whose: str) -> None:
+    parser.add_argument(
+        "--other-people",
+        action="store_true",
+        help=f"the subjects only share their names with those that {whose} was trained on",
+    )
+
+
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
+        "--device", type=_device, default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
     )
 
 
@@ -41,6 +80,7 @@ def add_data_and_path(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="a store that `gaitformer prepare` wrote, or a source that it takes",
     )
+    add_subject_level(parser, "the data")
     add_path(parser)
 
 
@@ -107,12 +147,8 @@ def given_settings(args: Namespace) -> dict[str, str]:
     return given
 
 
-def prepare_target(path: Path, suffix: str) -> None:
-    """Fail before the work rather than after it, and never replace a file of another kind."""
-    if path.is_dir() or (path.is_file() and path.suffix.lower() != suffix):
-        raise InputError(f"{path} exists and is not a {suffix} file, so it is not overwritten")
-    if path.exists() and any(
-        (path.parent / name).exists() and path.name in kept for name, kept in _OURS.items()
-    ):
-        raise InputError(f"{path} belongs to a run or a store, so it is not overwritten")
-    path.parent.mkdir(parents=True, exist_ok=True)
+def check_exists(*paths: Path | None) -> None:
+    """Commands call this before they import torch, which takes seconds. None is an unused option."""
+    for path in paths:
+        if path and not path.exists():
+            raise InputError(f"{path} does not exist")

@@ -9,8 +9,11 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gaitformer.cli.options import add_run, positive, prepare_target, whole
+from gaitformer.cli.options import add_run, check_exists, positive, whole
+from gaitformer.console import console
 from gaitformer.errors import InputError, needs_extra
+from gaitformer.outputs import PLOT, check_outputs
+from gaitformer.run_folder import check_run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +42,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         if name in (*_OF_A_WALK, "afpe"):
             add_run(kind)
         if name in _OF_A_WALK:
-            about = "a folder of frames, a pickle or a .npy file (default: a synthetic walker)"
+            about = "a walk's folder of frames, or its one file (default: a synthetic walker)"
             kind.add_argument("sequence", nargs="?", type=Path, metavar="SEQUENCE", help=about)
             kind.add_argument(
                 "--frames", type=positive, default=90, metavar="N", help="the first N (default: 90)"
@@ -59,9 +62,12 @@ def run(args: Namespace) -> None:
         raise InputError(f"--out must end in {' or '.join(_FORMATS)}, got {args.out}")
     if args.kind in _OF_A_WALK and args.frames > _MAX_FRAMES:
         raise InputError(f"--frames must be at most {_MAX_FRAMES}, got {args.frames}")
-    prepare_target(args.out, args.out.suffix.lower())
-
-    from gaitformer.console import console
+    given = vars(args)
+    if "run" in given:
+        check_run(args.run)
+    inputs = [given.get("sequence"), given.get("results"), *given.get("files", ())]
+    check_exists(*inputs)
+    check_outputs({PLOT: args.out}, inputs)
 
     with needs_extra("plot"):
         from gaitformer.plots.figures import plain_text, save

@@ -10,7 +10,14 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import add_dataset, add_partition, positive, whole
+from gaitformer.cli.options import (
+    add_dataset,
+    add_partition,
+    add_subject_level,
+    check_exists,
+    positive,
+    whole,
+)
 from gaitformer.configs.schema import SplitConfig
 
 
@@ -20,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "dest", type=Path, metavar="DEST", help="a new or empty folder, or an unfinished store"
     )
     add_dataset(parser)
+    add_subject_level(parser, "SOURCE")
     add_partition(parser)
     parser.add_argument(
         "--test-share",
@@ -28,8 +36,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         help=f"of own data's subjects (default: {SplitConfig.DEFAULT_TEST_SHARE})",
     )
     parser.add_argument("--seed", type=whole, metavar="N", help="chooses those subjects (default: 0)")
+    parser.add_argument("--align", action="store_true", help="also align frames that look aligned already")
     parser.add_argument(
-        "--align", action="store_true", help="also align frames that have an aligned frame's size"
+        "--no-clean", action="store_true", help="keep own data's specks, borders and other blobs"
     )
     parser.add_argument(
         "--workers", type=positive, metavar="N", help="threads (default: one a core, up to 8)"
@@ -37,9 +46,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    check_exists(args.source, args.partition)
+
     from gaitformer.data.prepare import prepare
 
     split = SplitConfig(
         args.dataset, partition=str(args.partition or ""), test_share=args.test_share, seed=args.seed
     )
-    prepare(args.source, args.dest, split, args.align, args.workers)
+    prepare(args.source, args.dest, split, args.align, args.workers, args.subject_level, not args.no_clean)

@@ -9,10 +9,19 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from gaitformer.cli.options import add_data_and_path, add_partition, add_settings, given_settings, whole
+from gaitformer.cli.options import (
+    add_data_and_path,
+    add_other_people,
+    add_partition,
+    add_settings,
+    check_exists,
+    given_settings,
+    whole,
+)
 from gaitformer.configs.files import load_config, override, preset_names
 from gaitformer.configs.schema import Config
 from gaitformer.errors import InputError
+from gaitformer.run_folder import PARTITION, check_run, check_unused, has_begun
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,6 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--init", type=Path, metavar="RUN", help="start from its weights, but for the classifier"
     )
+    add_other_people(parser, "--init's RUN")
     parser.add_argument("--compile", action="store_true", help="run the model through torch.compile")
     parser.add_argument(
         "--workers",
@@ -44,30 +54,34 @@ def read_settings(args: Namespace) -> tuple[Config, set[str]]:
     overrides = given_settings(args)
     if args.config:
         return load_config(args.config, overrides), set(overrides)
+    if not (args.resume and has_begun(args.out)):
+        raise InputError(f"--config is required{f', since {args.out} holds no run to resume' * args.resume}")
 
     from gaitformer.training.checkpoint import read_header
 
-    if not (saved := args.resume and read_header(args.out)):
-        raise InputError(f"--config is required{f', since {args.out} holds no run to resume' * args.resume}")
+    if not (saved := read_header(args.out)):
+        raise InputError(f"{args.out} holds no run to resume")
     return override(saved.config, overrides), set(overrides)
 
 
 def run(args: Namespace) -> None:
+    check_exists(args.data, args.partition)
     config, overridden = read_settings(args)
+    check_exists(Path(config.split.partition) if config.split.partition else None)
+    if not (args.resume and has_begun(args.out)):
+        check_unused(args.out)
+        if args.init:
+            check_run(args.init)
 
     from gaitformer import distributed
     from gaitformer.console import console
     from gaitformer.data.datasets import load_sequences, open_dataset
     from gaitformer.data.splits import as_settings, choose_split, select
     from gaitformer.evaluation.protocols import check_scorable
-    from gaitformer.runs import PARTITION, check_unused
-    from gaitformer.training.checkpoint import read_header
     from gaitformer.training.loop import Job, train
 
-    if not (args.resume and read_header(args.out)):
-        check_unused(args.out)
     with distributed.join(args.device) as device:
-        with open_dataset(args.data, config.split.dataset) as dataset:
+        with open_dataset(args.data, config.split.dataset, args.subject_level) as dataset:
             partition = choose_split(dataset.name, dataset.labels, config.split, dataset.partition)
             console.print(f"Test subjects: {partition.origin}.")
             chosen = select(dataset.labels, partition, "training", args.data)
@@ -77,6 +91,14 @@ def run(args: Namespace) -> None:
             sequences = load_sequences(dataset, chosen, partition.train, "training")
         config = replace(config, split=as_settings(dataset.name, config.split, partition, PARTITION))
         job = Job(
-            args.out, args.fused, device, args.compile, args.workers, args.init, args.resume, overridden
+            args.out,
+            args.fused,
+            device,
+            args.compile,
+            args.workers,
+            args.init,
+            args.resume,
+            overridden,
+            args.other_people,
         )
         train(config, sequences, job, partition)

@@ -1,9 +1,11 @@
 """What `embed` and `identify` share."""
 
-import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gaitformer.cli.options import check_exists
+from gaitformer.console import console, print_error, printable, some
 from gaitformer.errors import SomeSkipped
 
 if TYPE_CHECKING:
@@ -11,7 +13,6 @@ if TYPE_CHECKING:
 
 
 def load_recognizer(args: Namespace) -> "Recognizer":
-    from gaitformer.console import console, printable
     from gaitformer.inference.recognizer import load
 
     model = load(
@@ -22,16 +23,21 @@ def load_recognizer(args: Namespace) -> "Recognizer":
         batch_size=args.batch_size,
         precision=args.precision,
     )
-    model.warn = lambda text: print(printable(text), file=sys.stderr)
+    model.warn = lambda text: print_error(printable(text))
     console.print(f"{model.path}\nWeights: {model.weights}. Sampling: {model.sampling}.")
     return model
 
 
-def name_people(people: list[str]) -> str:
-    from gaitformer.console import printable
+def check_any_exists(paths: list[Path]) -> None:
+    """Among others, a missing path is named and skipped."""
+    if not any(path.exists() for path in paths):
+        check_exists(*paths)
 
-    names = ", ".join(people if len(people) < 5 else [*people[:3], "...", people[-1]])
-    return f"{len(people):,} {'person' if len(people) == 1 else 'people'} ({printable(names)})"
+
+def name_people(people: list[str]) -> str:
+    return f"{len(people):,} {'person' if len(people) == 1 else 'people'}" + f" ({some(people)})" * bool(
+        people
+    )
 
 
 def fail_if_skipped(skipped: list[str]) -> None:

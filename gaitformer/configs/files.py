@@ -1,5 +1,6 @@
 """Reads and writes settings: presets, users' YAML files, and overrides from the command line."""
 
+import json
 from dataclasses import asdict, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -99,6 +100,11 @@ def parse_config(text: str, path: Path) -> Config:
 
 def flatten_config(config: Config) -> dict[str, Any]:
     return _flatten(asdict(config))
+
+
+def config_texts(config: Config) -> dict[str, str]:
+    """Every setting, as the command line takes it."""
+    return {name: x if isinstance(x, str) else json.dumps(x) for name, x in flatten_config(config).items()}
 
 
 def _read(source: str | Path) -> dict[str, Any]:

@@ -17,13 +17,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from gaitformer.data.files import DamagedFile, File, archive_stem, check_size, is_array, is_image, is_stray
+from gaitformer.data.files import DamagedFile, File, archive_stem, check_size, is_data, is_stray
+from gaitformer.data.sequence import Parts
 from gaitformer.errors import InputError
 
 MAX_NESTING = 3
 
-Parts = tuple[str, ...]
-Member = tuple[Parts, File | None]  # its path, and no file for what is neither an image nor an array
+Member = tuple[Parts, File | None]  # its path, and no file for what cannot hold masks
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
 
 
@@ -80,14 +80,14 @@ class Archives(ExitStack):
                 if info.isdir():
                     continue
                 if not info.isfile() and (not info.islnk() or info.linkname not in seen):
-                    if not any(map(is_stray, _parts(info.name))) and (info.issym() or _is_data(info.name)):
+                    if not any(map(is_stray, _parts(info.name))) and (info.issym() or is_data(info.name)):
                         raise InputError(
                             f"{name}: {info.name} is a link or a device; unpack the archive first"
                         )
                     continue
                 opener: Callable[[], IO[bytes]] = partial(archive.extractfile, info)  # type: ignore[assignment]
                 file = seen[info.linkname] if info.islnk() else File("", info.size, int(info.mtime), bytes)
-                if info.isfile() and _is_data(info.name):
+                if info.isfile() and is_data(info.name):
                     check_size(f"{name}/{info.name}", info.size)
                     seen[info.name] = file = file._replace(read=self._keep(opener().read()))
                 yield from self._member(name, info.name, file, opener, depth)
@@ -103,7 +103,7 @@ class Archives(ExitStack):
         if not parts or any(map(is_stray, parts)):
             return
         if (stem := archive_stem(parts[-1])) is None:
-            yield parts, file._replace(name=parts[-1]) if _is_data(name) else None
+            yield parts, file._replace(name=parts[-1]) if is_data(name) else None
             return
         with opener() as stream:
             yield from under((*parts[:-1], stem), self._list(f"{archive}/{name}", stream, depth + 1))
@@ -125,10 +125,6 @@ class Archives(ExitStack):
 
 def _parts(name: str) -> Parts:
     return tuple(part for part in name.replace("\\", "/").split("/") if part not in ("", ".", ".."))
-
-
-def _is_data(name: str) -> bool:
-    return is_image(name) or is_array(name)
 
 
 def under(folder: Parts, members: list[Member]) -> list[Member]:

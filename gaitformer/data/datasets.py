@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gaitformer.console import console
 from gaitformer.data.archives import Archives
+from gaitformer.data.labels import Naming
 from gaitformer.data.layouts import LAYOUTS
 from gaitformer.data.sequence import Sequence
 from gaitformer.data.source import Source, describe_drops
@@ -17,22 +18,26 @@ Dataset = Store | Source
 
 
 @contextmanager
-def open_dataset(path: Path, name: str = "auto", prefer: str | None = None) -> Iterator[Dataset]:
+def open_dataset(
+    path: Path, name: str = "auto", subject_level: int | None = None, prefer: str | None = None
+) -> Iterator[Dataset]:
     """A source can be read only within the block. What was read stays valid after it.
 
-    `prefer` names the dataset for a source that is not recognised, but fits that one's layout.
+    The other arguments are those of `Naming`.
     """
     if is_store(path):
         store = Store(path)
         if name not in ("auto", "custom", store.name):
             raise InputError(f"{path} is a store of {store.name}, not of {name}")
         if name == "custom" != store.name:
-            store.name, store.partition = name, None
-        console.print(f"Opened a store of {LAYOUTS[store.name].title}: {len(store.labels):,} sequences.")
+            store.name, store.partition, store.split_given = name, None, False
+        notes = store.settle_subjects(subject_level)
+        summary = f"Opened a store of {LAYOUTS[store.name].title}: {len(store.labels):,} sequences."
+        console.print("\n".join([summary, *notes]))
         yield store
         return
     with Archives(scratch=None) as archives:
-        source = Source(path, name, archives, prefer=prefer)
+        source = Source(path, Naming(name, subject_level, prefer), archives)
         console.print("\n".join([source.describe(), *describe_drops(source.drops)]))
         yield source
 

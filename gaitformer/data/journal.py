@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     fingerprint: str
     length: int
     drops: list[Drop]
+    cleaned: int = 0  # frames that clean-up changed
 
 
 class Journal(ExitStack):
@@ -61,7 +62,7 @@ class Journal(ExitStack):
     def append(self, reading: Reading, fingerprint: str) -> None:
         self._frames.write(reading.frames.tobytes())
         self._numbers.write(reading.numbers.astype(NUMBER_TYPE).tobytes())
-        self.entries.append(Entry(fingerprint, len(reading.frames), reading.drops))
+        self.entries.append(Entry(fingerprint, len(reading.frames), reading.drops, reading.cleaned))
         self._pending.append(_line(self.entries[-1]))
         if time.monotonic() > self._committed + _COMMIT_SECONDS:
             self.commit()
@@ -82,7 +83,11 @@ def _line(content: Any) -> bytes:
 def _parse(line: bytes) -> Entry | None:
     """None for a line that a kill cut short."""
     try:
-        fingerprint, length, drops = json.loads(line)
+        fingerprint, length, drops, *cleaned = json.loads(line)
     except ValueError:
         return None
-    return Entry(fingerprint, length, list(map(Drop._make, drops))) if line.endswith(b"\n") else None
+    return (
+        Entry(fingerprint, length, [Drop(*drop) for drop in drops], *cleaned)
+        if line.endswith(b"\n")
+        else None
+    )

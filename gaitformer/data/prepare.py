@@ -14,7 +14,7 @@ from gaitformer.console import console, duration, track
 from gaitformer.data import store
 from gaitformer.data.archives import Archives
 from gaitformer.data.journal import Entry, Journal
-from gaitformer.data.layouts import people
+from gaitformer.data.labels import Naming, people
 from gaitformer.data.partitions import Partition, subject_ids
 from gaitformer.data.sequence import Drop, Label
 from gaitformer.data.source import Source, default_workers, describe_drops, in_order
@@ -22,9 +22,24 @@ from gaitformer.data.splits import choose_split, subjects_of
 from gaitformer.errors import InputError
 from gaitformer.files import LOCK, csv_bytes, lock_folder, write_atomically
 
+_SETTINGS = {
+    "dataset": "another dataset",
+    "subject_level": "another --subject-level",
+    "align": "another choice of --align",
+    "clean": "another choice of --no-clean",
+    "partition": "another partition",
+    "source": "another source",
+}
+
 
 def prepare(
-    source: Path, dest: Path, split: SplitConfig, align: bool = False, workers: int | None = None
+    source: Path,
+    dest: Path,
+    split: SplitConfig,
+    align: bool = False,
+    workers: int | None = None,
+    subject_level: int | None = None,
+    clean: bool = True,
 ) -> None:
     """Running it again continues an unfinished store, and leaves a finished one as it is."""
     _check_destination(source, dest)
@@ -32,7 +47,7 @@ def prepare(
     dest.mkdir(parents=True, exist_ok=True)
     try:
         with lock_folder(dest), Archives(scratch=dest) as archives:
-            found = Source(source, split.dataset, archives, align)
+            found = Source(source, Naming(split.dataset, subject_level), archives, align, clean)
             console.print(found.describe())
             splittable = found.name != "gait3d" or split.partition
             partition = choose_split(found.name, found.labels, split, None) if splittable else None
@@ -43,7 +58,9 @@ def prepare(
             ):
                 raise InputError(f"{split.partition} names none of the subjects in {source}")
             settings = {"format_version": store.FORMAT_VERSION, "dataset": found.name, "align": align}
+            settings |= {"clean": clean and found.name == "custom", "subject_level": subject_level}
             manifest = settings | {"partition": partition and partition.to_json()}
+            manifest["split_given"] = bool(split.partition) or (split.test_share, split.seed) != (None, None)
             if (dest / store.MANIFEST).exists():
                 _check_same(found, dest, manifest)
                 console.print(f"{dest} already holds this source, whole.")
@@ -55,7 +72,7 @@ def prepare(
             with suppress(OSError):
                 (dest / LOCK).unlink(missing_ok=True)
                 dest.rmdir()
-    frames, subjects = sum(entry.length for entry in entries), subject_ids(people(found.name, labels))
+    frames, subjects = sum(entry.length for entry in entries), subject_ids(people(labels))
     console.print(
         f"Prepared {dest} in {duration(time.monotonic() - started)}: "
         f"{len(subjects):,} subjects, {len(labels):,} sequences, {frames:,} frames."
@@ -67,6 +84,11 @@ def prepare(
     )
     if drops:
         console.print(f"  All are listed in {dest / store.DROPPED}")
+    if cleaned := [entry.cleaned for entry in entries if entry.cleaned]:
+        console.print(
+            f"  Removed specks, borders or other blobs from {sum(cleaned):,} frames "
+            f"of {len(cleaned):,} sequences."
+        )
 
 
 def _check_destination(source: Path, dest: Path) -> None:
@@ -89,9 +111,10 @@ def _digest(fingerprints: Iterable[str]) -> str:
 
 def _check_same(source: Source, dest: Path, manifest: dict[str, Any]) -> None:
     wanted = manifest | {"source": _digest(map(source.fingerprint, range(len(source.labels))))}
-    stored = store.Store(dest).manifest
-    if differing := [key for key in wanted if stored.get(key) != wanted[key]]:
-        raise InputError(f"{dest} already holds a store with another {differing[0]}; choose another folder")
+    stored = {"clean": False} | store.Store(dest).manifest  # release 0.3.0 had no clean-up
+    for key, difference in _SETTINGS.items():
+        if stored.get(key) != wanted[key]:
+            raise InputError(f"{dest} already holds a store with {difference}; choose another folder")
     (dest / store.JOURNAL).unlink(missing_ok=True)
 
 
@@ -121,7 +144,10 @@ def _finish(
     index = dict(zip(Label._fields, zip(*labels, strict=True), strict=True)) | {"length": lengths}
     manifest = manifest | {"frames": sum(lengths), "source": _digest(entry.fingerprint for entry in entries)}
     write_atomically(dest / store.INDEX, json.dumps(index).encode())
-    write_atomically(dest / store.DROPPED, csv_bytes([Drop._fields, *drops]))
+    write_atomically(
+        dest / store.DROPPED,
+        csv_bytes([("what", "reason", "path"), *((x.what, x.reason, x.shown) for x in drops)]),
+    )
     write_atomically(dest / store.MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
     (dest / store.JOURNAL).unlink()
     return labels, drops

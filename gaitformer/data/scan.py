@@ -1,21 +1,31 @@
-"""Finds the sequences in a folder or an archive, without reading any: folders of frames, and arrays."""
+"""Finds the walks in a folder or an archive, and accounts for every file and folder that is none."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from gaitformer.data.archives import Archives, Member, Parts, under
-from gaitformer.data.files import File, archive_stem, is_array, is_image, is_stray, on_disk
-from gaitformer.data.numbering import check_frame_count
-from gaitformer.data.sequence import Drop, clean_name
+from gaitformer.data.archives import Archives
+from gaitformer.data.choosing import SPARE, sort_names
+from gaitformer.data.files import (
+    File,
+    NotAWalk,
+    archive_stem,
+    is_array,
+    is_data,
+    is_video,
+    suffix,
+)
+from gaitformer.data.folders import Folder, list_folders, lone_file
+from gaitformer.data.layouts import OTHER_MODALITIES, is_sequence_folder
+from gaitformer.data.numbering import check_frame_count, numbers_in
+from gaitformer.data.reading import read_files, walk_file
+from gaitformer.data.sequence import Drop, Parts, clean_name
 from gaitformer.errors import InputError
 
-READ_INSTEAD = "is read instead"  # ends the reason of a drop that loses nothing
-_ARRAY_FOLDER_DEPTH = 3  # from here on, a folder is the sequence and holds one array, as in a pickle tree
-_PART_OF_A_LAYOUT = re.compile(r"train|test|Silhouette_\d+-\d+|\d{3}")
+_DOCUMENT = re.compile(r"(\.(txt|md|rst|pdf|docx?|csv|tsv|xlsx?|json|ya?ml|xml|ini|log|py|sh|ipynb))?")
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,12 @@ class Found:
     parts: Parts  # its path within the source
     folder: str  # that of its files' folder
     where: str  # that folder, for messages
-    images: int  # 0 for an array
+    file: str  # its one file's name, or nothing if it is its folder's frames or a choice among files
+    images: int  # the number of frames that are files
     files: Callable[[], list[File]]
+    identity: Hashable  # equal for links to the same files
+    outline: tuple[int, int]  # its number of files and the size of one, which a copy shares
+    links: int  # how many symbolic links lead to it
 
     @property
     def path(self) -> str:
@@ -43,114 +57,118 @@ class Scan:
             return f"{self.sequences[0].folder}/{self.sequences[0].files()[0].name}".lstrip("/")
         return self.other_file or "no file"
 
+    def drop(self, what: str, reason: str, parts: Parts, count: int = 1) -> None:
+        self.drops.append(Drop(what, reason, clean_name("/".join(parts)) or ".", count))
+
 
 def scan(
-    source: Path, archives: Archives, progress: Callable[[int], None] = lambda _: None, lenient: bool = False
+    source: Path,
+    archives: Archives,
+    progress: Callable[[int], None] = lambda _: None,
+    subject_level: int | None = None,
 ) -> Scan:
-    """`progress` hears the number of sequences so far. If `lenient`, a bad folder is a drop, and no error."""
+    """`source` may also be one walk's file. `progress` hears the number of sequences so far."""
     result = Scan(source)
-    if source.is_dir():
-        folders = _walk(source, (), frozenset(), archives, result)
-    elif source.is_file() and archive_stem(source.name) is not None:
-        folders = _group(_unwrap(archives.members(source)), result)
-    else:
-        problem = "is neither a folder nor a zip or tar archive" if source.exists() else "does not exist"
-        raise InputError(f"{source} {problem}")
-    for parts, names, get in folders:
-        try:
-            result.sequences += _sequences_in(parts, sorted(names), get, result)
-        except InputError as error:
-            if not lenient:
-                raise
-            cause = str(error).removeprefix(clean_name(str(source.joinpath(*parts)))).lstrip(": ")
-            result.drops.append(Drop("sequence", cause, clean_name("/".join(parts))))
+    if not (source.is_dir() or (source.is_file() and archive_stem(source.name) is not None)):
+        result.sequences.append(_found(lone_file(source), source.parent, (), [walk_file(source).name]))
+        return result
+    walk_depth = max(1, subject_level or 1) + 2  # subject/condition/view
+    for folder in list_folders(source, archives, result.drop):
+        found = list(_walks_in(folder, walk_depth, result))
+        _count_others(folder, bool(found), result)
+        result.sequences += found
         progress(len(result.sequences))
     result.sequences.sort(key=lambda found: found.parts)
     return result
 
 
-# Its path, the names of its images and arrays, and what lists those files again
-Folder = tuple[Parts, list[str], Callable[[Callable[[str], bool]], list[File]]]
+def told_apart(paths: list[Parts], walks: list[Found]) -> list[Parts]:
+    """Where walk.npz and walk.gif would have one path, each keeps its suffix, below the subject's name."""
+    count = Counter(paths)
+    return [
+        (*(parts[:-1] or parts), clean_name(walk.file)) if count[parts] > 1 and walk.file else parts
+        for parts, walk in zip(paths, walks, strict=True)
+    ]
 
 
-def _walk(
-    folder: Path, parts: Parts, above: frozenset[int], archives: Archives, result: Scan
-) -> Iterator[Folder]:
-    if (identity := hash(folder.resolve())) in above:  # a link back to a folder above
+def _may_hold_masks(folder: Folder, name: str) -> bool:
+    return is_data(name) and OTHER_MODALITIES.isdisjoint(folder.parts)
+
+
+def _count_others(folder: Folder, has_walks: bool, result: Scan) -> None:
+    """By suffix. A folder with nothing else may be a walk in a format that cannot be read."""
+    others = [name for name in folder.names if not _may_hold_masks(folder, name)]
+    kinds = [os.path.splitext(name)[1].lower() for name in others]  # noqa: PTH122 (there can be millions)
+    for kind, count in Counter(kinds).items():
+        first = others[kinds.index(kind)]
+        result.other_file = result.other_file or clean_name("/".join((*folder.parts, first)))
+        harmless = has_walks or _DOCUMENT.fullmatch(kind) or not OTHER_MODALITIES.isdisjoint(folder.parts)
+        reason = f"{clean_name(kind) or 'no suffix'}, not read as masks"
+        name = first if count == 1 else f"*{kind}"
+        result.drop(SPARE if harmless else "file", reason, (*folder.parts, name), count)
+
+
+def _walks_in(folder: Folder, walk_depth: int, result: Scan) -> Iterator[Found]:
+    """A folder is one walk if it is mostly frames, or lies as deep as a pickle tree's. Else each file is."""
+    names = [name for name in folder.names if _may_hold_masks(folder, name)]
+    if not names:
         return
-    with os.scandir(folder) as listing:
-        entries = [entry for entry in listing if not is_stray(entry.name)]
-    children = sorted(entry.name for entry in entries if entry.is_dir())
-    names = [entry.name for entry in entries if not entry.is_dir()]
-    if not entries and parts:
-        result.drops.append(Drop("folder", "empty", clean_name("/".join(parts))))
-    data = [name for name in names if is_image(name) or is_array(name)]
-    yield parts, data, partial(list_files, folder)
-
-    for name in sorted(set(names) - set(data)):
-        if (stem := archive_stem(name)) is None:
-            result.other_file = result.other_file or clean_name("/".join((*parts, name)))
-        elif stem in children:
-            result.drops.append(
-                Drop("archive", f"the folder beside it {READ_INSTEAD}", clean_name("/".join((*parts, name))))
-            )
-        else:
-            yield from _group(under((*parts, stem), archives.members(folder / name)), result)
-    for name in children:
-        yield from _walk(folder / name, (*parts, name), above | {identity}, archives, result)
-
-
-def list_files(folder: Path, wanted: Callable[[str], bool]) -> list[File]:
-    """A link that leads nowhere is listed as an empty file."""
-    with os.scandir(folder) as listing:
-        entries = [
-            entry for entry in listing if wanted(entry.name) and not (is_stray(entry.name) or entry.is_dir())
-        ]
-    files = [on_disk(entry) if entry.is_file() else File(entry.name, 0, 0, bytes) for entry in entries]
-    return sorted(files, key=lambda file: file.name)
-
-
-def _unwrap(members: list[Member]) -> list[Member]:
-    """Archiving a dataset's folder puts everything under that folder's name."""
-    tops = {parts[0] for parts, file in members if file}
-    wrapped = len(tops) == 1 and all(len(parts) > 2 for parts, file in members if file)
-    wrapped = wrapped and not _PART_OF_A_LAYOUT.fullmatch(min(tops))
-    return [(parts[1:] or parts, file) for parts, file in members] if wrapped else members
-
-
-def _group(members: list[Member], result: Scan) -> Iterator[Folder]:
-    folders: dict[Parts, dict[str, File]] = {}
-    for parts, file in members:
-        if file:
-            folders.setdefault(parts[:-1], {})[file.name] = file
-        else:
-            result.other_file = result.other_file or clean_name("/".join(parts))
-    for parts, files in folders.items():
-        yield parts, list(files), partial(_pick, files)
-
-
-def _pick(files: dict[str, File], wanted: Callable[[str], bool]) -> list[File]:
-    return [files[name] for name in sorted(files) if wanted(name)]
-
-
-def _sequences_in(
-    parts: Parts, names: list[str], get: Callable[[Callable[[str], bool]], list[File]], result: Scan
-) -> Iterator[Found]:
-    where, parts = clean_name(str(result.source.joinpath(*parts))), tuple(map(clean_name, parts))
-    arrays, images = list(filter(is_array, names)), list(filter(is_image, names))
-    if len(arrays) > 1 and len(parts) >= _ARRAY_FOLDER_DEPTH:
-        raise InputError(f"{where} holds {len(arrays)} pickles or arrays; expected one, of silhouettes")
-    for name in arrays:
+    place, parts = result.source.joinpath(*folder.parts), tuple(map(clean_name, folder.parts))
+    frames, files = sort_names(names, lambda name: folder.entry(name).file.read())
+    numbered = len([name for name in frames if numbers_in(name)])
+    if numbered > len(files) or (
+        files and (len(parts) >= walk_depth or is_sequence_folder(place.absolute().as_posix()))
+    ):
+        check_frame_count(clean_name(str(place)), numbered)
+        pickled = any(suffix(name) in ("pkl", "npy") for name in files)  # read before frames
+        yield _found(folder, place, parts, names, images=0 if pickled else numbered)
+        return
+    if frames:
+        reason = "a picture beside the walks" if files else "no image has a frame number"
+        name = frames[0] if len(frames) == 1 else "*" + Path(frames[0]).suffix
+        result.drop(SPARE if files or folder.folders else "file", reason, (*parts, name), len(frames))
+    # Files that differ in more than a number may be poses or results, which must not pass for subjects.
+    if folder.folders or len({re.sub(r"\d", "", name) for name in files}) > 1:
+        is_pickle_folder = not folder.folders and all(suffix(name) == "pkl" for name in names)
+        files = [name for name in files if _is_walk(folder, name, result)]
+        if is_pickle_folder and len(files) == 1:  # OpenGait's pickles of one walk: silhouettes, poses, ...
+            yield _found(folder, place, parts, files, alone=True)
+            return
+    for name in files:
         stem = clean_name(name.rpartition(".")[0])
-        own = (
-            ()
-            if len(parts) >= _ARRAY_FOLDER_DEPTH or (len(arrays) == 1 and parts[-1:] == (stem,))
-            else (stem,)
-        )
-        yield Found((*parts, *own), "/".join(parts), where, 0, partial(get, name.__eq__))
-    if images and not arrays and any(re.search(r"\d.*\.", name) for name in images):
-        check_frame_count(where, len(images))
-        yield Found(parts, "/".join(parts), where, len(images), partial(get, is_image))
-    elif images:
-        reason = f"an array beside its images {READ_INSTEAD}" if arrays else "no image has a frame number"
-        result.drops.append(Drop("folder", reason, "/".join(parts) or "."))
+        own = () if len(files) == 1 and parts[-1:] == (stem,) else (stem,)
+        yield _found(folder, place, (*parts, *own), [name], alone=True)
+
+
+def _is_walk(folder: Folder, name: str, result: Scan) -> bool:
+    if is_video(name) and name.rpartition(".")[0] in folder.folders:
+        result.drop(SPARE, "a video; the folder beside it is read instead", (*folder.parts, name))
+        return False
+    try:
+        if is_array(name) or (folder.folders and not folder.parts):
+            read_files("", [folder.entry(name).file])
+    except NotAWalk as error:
+        result.drop(SPARE, error.reason, (*folder.parts, name))
+        return False
+    except (InputError, OSError):  # it is reported when the walk is read
+        pass
+    return True
+
+
+def _found(
+    folder: Folder, place: Path, parts: Parts, names: list[str], images: int = 0, alone: bool = False
+) -> Found:
+    """`alone`: the walk is the one file of `names`, whatever else its folder holds."""
+    entries = [folder.entry(names[index]) for index in dict.fromkeys([len(names) // 2, 0, len(names) - 1])]
+    entry = folder.entry
+    return Found(
+        parts,
+        clean_name("/".join(folder.parts)),
+        clean_name(str(place)),
+        names[0] if len(names) == 1 and not images else "",
+        images,
+        (lambda: [entry(names[0]).file]) if alone else folder.data_files,
+        (len(names), *(x.identity for x in entries)),
+        (len(names), entries[0].file.size),
+        max(x.links for x in entries),
+    )

@@ -12,6 +12,8 @@ from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH
 SIZE = FRAME_HEIGHT
 MARGIN = (SIZE - FRAME_WIDTH) // 2  # the columns on each side that the model does not see
 
+Parts = tuple[str, ...]  # a path, a name for each folder
+
 
 class Label(NamedTuple):
     subject: str
@@ -35,9 +37,18 @@ class Sequence:
 class Drop(NamedTuple):
     """Something that was left out."""
 
-    what: str  # frame, file, sequence or folder
+    what: str  # frame, file, link, sequence or folder; with "spare" in front if no walk is lost with it
     reason: str
     path: str
+    number: int = 1  # of files, where the path is a pattern such as walk/*.txt
+
+    @property
+    def is_spare(self) -> bool:
+        return self.what.startswith("spare")
+
+    @property
+    def shown(self) -> str:
+        return self.path if self.number == 1 else f"{self.path} ({self.number:,} files)"
 
 
 def clean_name(name: str) -> str:

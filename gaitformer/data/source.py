@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -11,18 +11,23 @@ from typing import TypeVar
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
-from gaitformer.console import console, counting, track
+from gaitformer.console import console, counting, printable, some, track
+from gaitformer.data.alignment import Frames
 from gaitformer.data.archives import Archives
-from gaitformer.data.files import DamagedFile, File
-from gaitformer.data.layouts import LAYOUTS, is_never_aligned, label_sequences, people
+from gaitformer.data.files import DamagedFile, File, NotAWalk
+from gaitformer.data.labels import Labelling, Naming, Tree, label_tree, people
+from gaitformer.data.layouts import LAYOUTS
 from gaitformer.data.reading import Method, Reading, read_files
-from gaitformer.data.scan import scan
-from gaitformer.data.sequence import SIZE, Drop, Sequence
+from gaitformer.data.scan import Found, scan, told_apart
+from gaitformer.data.sequence import SIZE, Drop, Label, Sequence
+from gaitformer.data.twins import describe_copies, links
 from gaitformer.errors import InputError
 
 MAX_FRAMES_IN_MEMORY = 2**22  # 16 GiB
-_NAMED = 5
+_NAMED, _REASONS = 5, 40
+_NO_WALKS = Labelling("custom", [])
 
 Result = TypeVar("Result")
 
@@ -55,26 +60,55 @@ def fingerprint(path: str, files: list[File]) -> str:
     return hashlib.sha256(ascii((path, [file[:3] for file in files])).encode()).hexdigest()[:24]
 
 
+def method_for(dataset: str, found: Found, align: bool = False, clean: bool = True) -> Method:
+    """Published figures rest on plain alignment. Gait3D's crops come in every size, aligned frames' too."""
+    if dataset == "custom":
+        return Method(align=align, clean=clean)
+    return Method(align=align or (dataset == "gait3d" and found.images > 0), published=True)
+
+
 class Source:
-    partition = None
+    partition, split_given = None, False
 
     def __init__(
-        self, path: Path, dataset: str, archives: Archives, align: bool = False, prefer: str | None = None
+        self, path: Path, naming: Naming, archives: Archives, align: bool = False, clean: bool = True
     ) -> None:
         with counting(f"Looking through {path}") as progress:
-            found = scan(path, archives, progress)
-        self.name, labelled = label_sequences(found, dataset, prefer)
-        self.where, self.drops, self._align = str(path), found.drops, align
-        self.labels, self._found = [label for label, _ in labelled], [item for _, item in labelled]
+            result = scan(path, archives, progress, naming.subject_level)
+        twins = links(result.sequences)
+        for index, first in twins.items():
+            reason = f"a link to {result.sequences[first].path}"
+            result.drop("spare sequence", reason, result.sequences[index].parts)
+        walks = [found for index, found in enumerate(result.sequences) if index not in twins]
+        paths = told_apart([found.parts for found in walks], walks)
+        tree = Tree(str(path), path.resolve().parts, paths, result.example())
+        self.name, labels, _, note = label_tree(tree, naming, whole=True) if walks else _NO_WALKS
+        self.where, self.drops, self._options = str(path), result.drops, (align, clean)
+        self.labels: list[Label] = []
+        self._found: list[Found] = []
+        for label, found in zip(labels, walks, strict=True):
+            if label and label.subject:
+                self.labels.append(label)
+                self._found.append(found)
+            else:
+                outside = f"not in the layout of {LAYOUTS[self.name].title}"
+                result.drop("sequence", "a probe without a subject" if label else outside, found.parts)
+        if not self.labels:
+            expected = LAYOUTS[self.name if naming.dataset == "auto" else naming.dataset].expected
+            hint = "; unpack it first" if result.example().lower().endswith((".7z", ".rar")) else ""
+            raise InputError(f"{path}: expected {expected}; found {result.example()}{hint}")
+        self._notes = [note] if note else []
+        if self.name == "custom":
+            self._notes += describe_copies(self._found, [label.path for label in self.labels])
 
     def describe(self) -> str:
-        subjects = people(self.name, self.labels)
+        subjects = people(self.labels)
         forms = sorted({"images" if found.images else "arrays" for found in self._found})
-        names = ", ".join(subjects if len(subjects) < 4 else [*subjects[:2], "...", subjects[-1]])
-        return (
+        summary = (
             f"Found {LAYOUTS[self.name].title} as {' and '.join(forms)}: "
-            f"{len(subjects):,} subjects ({names}), {len(self.labels):,} sequences."
+            f"{len(subjects):,} subjects ({some(subjects)}), {len(self.labels):,} sequences."
         )
+        return "\n".join([summary, *self._notes])
 
     def fingerprint(self, index: int) -> str:
         return fingerprint(self._found[index].path, self._found[index].files())
@@ -84,19 +118,21 @@ class Source:
         found = self._found[index]
         files = found.files()
         try:
-            method = Method(
-                self._align or is_never_aligned(self.name, found), published=self.name != "custom"
-            )
-            reading = read_files(found.where, files, method)
-        except DamagedFile as error:
-            if not skip_damaged:
+            reading = read_files(found.where, files, method_for(self.name, found, *self._options))
+        except (DamagedFile, NotAWalk) as error:
+            if isinstance(error, DamagedFile) and not skip_damaged:
                 raise InputError(f"{error}. Remove it, or let `gaitformer prepare` skip it") from None
-            drop = Drop("file", str(error).rpartition(": ")[2], files[0].name)
+            drop = Drop("file", error.reason, found.file or "*", len(files))
             reading = Reading(np.zeros((0, SIZE, SIZE), np.uint8), np.zeros(0, np.int64), [drop])
-        drops = [drop._replace(path=f"{found.folder}/{drop.path}") for drop in reading.drops]
+        drops = [drop._replace(path=f"{found.folder}/{drop.path}".lstrip("/")) for drop in reading.drops]
         if not len(reading.frames):
             drops.append(Drop("sequence", "no usable frame", found.path))
         return reading._replace(drops=drops), fingerprint(found.path, files)
+
+    def frames_of(self, index: int) -> tuple[Frames, NDArray[np.int64]]:
+        """With their numbers. There may be none."""
+        reading, _ = self.read_one(index)
+        return reading.frames, reading.numbers
 
     def read(self, indices: list[int]) -> list[Sequence]:
         """Into memory, without those that have no frame."""
@@ -122,11 +158,14 @@ class Source:
 
 def describe_drops(drops: list[Drop]) -> list[str]:
     """A line for each reason, which names the first few."""
+    groups: dict[tuple[str, str], list[Drop]] = {}
+    for drop in drops:
+        groups.setdefault((drop.what, drop.reason), []).append(drop)
     lines = []
-    for (what, reason), count in sorted(Counter(drop[:2] for drop in drops).items()):
-        paths = [drop.path for drop in drops if drop[:2] == (what, reason)][
-            : 1 if what == "frame" else _NAMED
-        ]
-        more = ", ..." if count > len(paths) else ""
-        lines.append(f"  Left out {count:,} {what}{'s' * (count > 1)} ({reason}): {', '.join(paths)}{more}")
-    return lines
+    for (what, reason), group in sorted(groups.items()):
+        count, named = sum(drop.number for drop in group), group[: 1 if what == "frame" else _NAMED]
+        paths = ", ".join([drop.path for drop in named] + ["..."] * (len(group) > len(named)))
+        lines.append(printable(f"  Left out {count:,} {what}{'s' * (count > 1)} ({reason}): {paths}"))
+    return lines[:_REASONS] + [f"  ... and for {len(lines) - _REASONS:,} more reasons"] * (
+        len(lines) > _REASONS
+    )

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from gaitformer.configs.schema import SplitConfig, subject_numbers
-from gaitformer.data.layouts import DISTRACTOR, PROBE, TRAIN_SUFFIX
+from gaitformer.data.layouts import DISTRACTOR, OU_MVLP_SUBJECTS, PROBE, TRAIN_SUFFIX
 from gaitformer.data.partitions import Partition, read_partition, subject_ids
 from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
 
 CASIA_B_TRAIN, CASIA_B_TEST = "001-074", "075-124"
-_OU_MVLP_SUBJECTS = 10_307
+_SEEDED = "a share of {:g} for testing, with seed {}"
+DEFAULT_ORIGIN = _SEEDED.format(SplitConfig.DEFAULT_TEST_SHARE, 0)
 
 
 def subjects_of(labels: Iterable[Label]) -> frozenset[str]:
@@ -27,8 +28,8 @@ def official_split(dataset: str, present: frozenset[str]) -> Partition | None:
             origin, *(subject_ids(subject_numbers(side)) for side in (CASIA_B_TRAIN, CASIA_B_TEST))
         )
     if dataset == "ou-mvlp":  # the odd ids, but for the last
-        train = subject_ids(range(1, _OU_MVLP_SUBJECTS, 2))
-        return Partition(origin, train, subject_ids(range(1, _OU_MVLP_SUBJECTS + 1)) - train)
+        train = subject_ids(range(1, OU_MVLP_SUBJECTS, 2))
+        return Partition(origin, train, subject_ids(range(1, OU_MVLP_SUBJECTS + 1)) - train)
     if dataset == "grew":
         train = frozenset(subject for subject in present if subject.endswith(TRAIN_SUFFIX))
         return Partition(origin, train, present - train - {PROBE, DISTRACTOR})
@@ -43,7 +44,7 @@ def shuffled(subjects: Iterable[str], seed: int) -> list[str]:
 def seeded_split(present: frozenset[str], share: float, seed: int) -> Partition:
     count = min(max(round(share * len(present)), 1), len(present) - (share < 1)) if share else 0
     test = frozenset(shuffled(present, seed)[:count])
-    origin = "all subjects" if share == 1 else f"a share of {share:g} for testing, with seed {seed}"
+    origin = "all subjects" if share == 1 else _SEEDED.format(share, seed)
     return Partition(origin, present - test, test)
 
 
@@ -81,19 +82,16 @@ def testing_on(partition: Partition, ranges: str) -> Partition:
     return replace(partition, origin=ranges, train=partition.train - test, test=test)
 
 
-def select(labels: list[Label], partition: Partition, role: str, source: object) -> list[int]:
-    """The indices of one side's sequences. `role` is training or test, which has GREW's unlabelled ones."""
+def select(
+    labels: list[Label], partition: Partition, role: str, source: object, unlabelled: bool = False
+) -> list[int]:
+    """The indices of one side's sequences. `role` is training or test. `unlabelled` adds GREW's such ones."""
     wanted = partition.train if role == "training" else partition.test
     names = {name for name in {label.subject for label in labels} if subject_id(name) in wanted}
     if not names - {PROBE, DISTRACTOR}:
         found = ", ".join(sorted({label.subject for label in labels})[:5])
         raise InputError(f"{source} holds none of the {role} subjects ({partition.origin}); found {found}")
-    if role != "training" and any(label.condition == "03" and label.subject == PROBE for label in labels):
-        names.add(PROBE)
-    if role != "training" and any(
-        label.condition == "04" and label.subject == DISTRACTOR for label in labels
-    ):
-        names.add(DISTRACTOR)
+    names |= {PROBE, DISTRACTOR} if unlabelled else set()
     return [index for index, label in enumerate(labels) if label.subject in names]
 
 

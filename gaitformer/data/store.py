@@ -4,19 +4,30 @@ frames.u8     every frame, raw uint8 [F, 64, 64]
 numbers.i64   their frame numbers, raw little-endian int64 [F]
 index.json    each sequence's subject, condition, view, path and length, in the frames' order
 dropped.csv   what was left out, and why
-store.json    the format's version, the dataset and its split. It is written last, and makes a store whole
+store.json    the format's version, the dataset, its split and how it was read. It is written last
 """
 
 import json
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from gaitformer.data.alignment import Frames
+from gaitformer.data.labels import (
+    Naming,
+    Tree,
+    UnclearSubjects,
+    check_named_as_people,
+    check_unambiguous,
+    label_tree,
+)
 from gaitformer.data.layouts import LAYOUTS
 from gaitformer.data.partitions import from_json
 from gaitformer.data.sequence import SIZE, Label, Sequence
+from gaitformer.data.splits import DEFAULT_ORIGIN
 from gaitformer.errors import InputError
 
 FORMAT_VERSION = 1
@@ -49,12 +60,15 @@ class Store:
             self.name, self.where = self.manifest["dataset"], str(folder)
             split, index = self.manifest["partition"], json.loads((folder / INDEX).read_bytes())
             self.partition = split and from_json(split, MANIFEST)
+            # Release 0.3.0 did not record whether the user had chosen the split.
+            self.split_given = self.manifest.get(
+                "split_given", bool(split) and split["origin"] != DEFAULT_ORIGIN
+            )
             self.labels = list(map(Label._make, zip(*(index[field] for field in Label._fields), strict=True)))
-            self._starts = list(accumulate(index["length"], initial=0))
+            starts = list(accumulate(index["length"], initial=0))
+            self._spans = [slice(*pair) for pair in pairwise(starts)]
             count = self.manifest["frames"]
-            if (len(self._starts), self._starts[-1]) != (len(self.labels) + 1, count) or min(
-                index["length"]
-            ) < 1:
+            if (len(starts), starts[-1]) != (len(self.labels) + 1, count) or min(index["length"]) < 1:
                 raise ValueError(f"{INDEX} does not fit {MANIFEST}")
             if self.name not in LAYOUTS:
                 raise ValueError(f"no dataset is called {self.name!r}")
@@ -65,13 +79,40 @@ class Store:
         except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
             raise InputError(f"{folder} is a damaged store ({error}); prepare it again") from None
 
+    def settle_subjects(self, subject_level: int | None) -> list[str]:
+        """Take the subjects from another level of the source's folders, if one is given. Gives notes to show.
+
+        Without a level, `prepare` has settled who is who, except in release 0.3.0, which never asked.
+        """
+        walks = [tuple(label.path.split("/")) for label in self.labels]
+        if subject_level is not None:
+            tree = Tree(self.where, Path(self.where).resolve().parts, walks)
+            naming = Naming("custom" if self.name == "custom" else "auto", subject_level, self.name)
+            name, labels, *_ = label_tree(tree, naming, whole=True)
+            if labels != self.labels:
+                kept = [(x, span) for x, span in zip(labels, self._spans, strict=True) if x and x.subject]
+                if not kept:
+                    raise InputError(f"{self.where} has no subjects at --subject-level {subject_level}")
+                self.labels, self._spans = [x for x, _ in kept], [span for _, span in kept]
+                self.name, self.partition, self.split_given = name, None, False
+                return [f"  Left out {len(walks) - len(kept):,} sequences without a subject."] * (
+                    len(kept) < len(walks)
+                )
+        elif self.name == "custom" and "subject_level" not in self.manifest:
+            check_named_as_people(self.where, walks)
+            try:
+                check_unambiguous(self.where, walks)
+            except UnclearSubjects as doubt:
+                return [f"  Its subjects are taken as they were prepared, but {doubt}."]
+        return []
+
+    def frames_of(self, index: int) -> tuple[Frames, NDArray[np.int64]]:
+        """With their numbers."""
+        return self._frames[self._spans[index]], self._numbers[self._spans[index]]
+
     def read(self, indices: list[int]) -> list[Sequence]:
         """Views into the files. The system reads a frame when it is used, and may forget it again."""
-        spans = (slice(self._starts[index], self._starts[index + 1]) for index in indices)
-        return [
-            Sequence(self.labels[index], self._frames[span], self._numbers[span])
-            for index, span in zip(indices, spans, strict=True)
-        ]
+        return [Sequence(self.labels[index], *self.frames_of(index)) for index in indices]
 
 
 def _map(path: Path, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:

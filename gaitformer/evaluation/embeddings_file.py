@@ -12,10 +12,11 @@ from torch import Tensor
 
 from gaitformer.data.sequence import Label, clean_name
 from gaitformer.errors import InputError
-from gaitformer.files import replacing
+from gaitformer.outputs import EMBEDDINGS, writing
 
 FORMAT_VERSION = 1
 _FIELDS = ("subjects", "conditions", "views", "paths")
+_EXTRAS = ("sampling", "weights", "frames", "trained_on", "format_version")
 _DIGITS = {"conditions": 2, "views": 3}  # as in OU-MVLP, for labels that were saved as numbers
 
 
@@ -25,6 +26,18 @@ class Embeddings(NamedTuple):
     sampling: str
     weights: str = ""  # the digest of the model that made them, if that is known
     frames: list[int] | None = None  # of each sequence, before sampling
+    trained_on: list[str] | None = (
+        None  # those of its subjects that the model was trained on, if that is known
+    )
+
+    def rows(self, indices: list[int]) -> "Embeddings":
+        if indices == list(range(len(self.labels))):
+            return self
+        return self._replace(
+            values=self.values[indices],
+            labels=[self.labels[index] for index in indices],
+            frames=self.frames and [self.frames[index] for index in indices],
+        )
 
 
 def write_embeddings(path: Path, embeddings: Embeddings) -> None:
@@ -38,7 +51,9 @@ def write_embeddings(path: Path, embeddings: Embeddings) -> None:
     }
     if embeddings.frames is not None:
         arrays["frames"] = np.array(embeddings.frames)
-    with replacing(path) as file:
+    if embeddings.trained_on is not None:
+        arrays["trained_on"] = np.array(embeddings.trained_on, dtype=str)
+    with writing(path, EMBEDDINGS) as file:
         np.savez(file, embeddings=embeddings.values.numpy(), **arrays)
 
 
@@ -66,13 +81,14 @@ def read_embeddings(path: Path) -> Embeddings:
             raise InputError(f"{path} holds {label.path or label.key} twice")
         seen.add(label)
     values = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32, copy=False)
-    frames = arrays.get("frames", np.zeros(0))
+    frames, trained_on = arrays.get("frames", np.zeros(0)), arrays.get("trained_on")
     return Embeddings(
         torch.from_numpy(values).reshape(len(values), -1, values.shape[-1]),
         labels,
         str(arrays.get("sampling", "not recorded")),
         str(arrays.get("weights", "")),
         frames.tolist() if frames.shape == (len(values),) and frames.dtype.kind in "iu" else None,
+        None if trained_on is None else _texts(path, "trained_on", trained_on, trained_on.size),
     )
 
 
@@ -81,11 +97,7 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"{path} is not a file; expected a .npz of embeddings")
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-            return {
-                name: file[name]
-                for name in ("embeddings", "sampling", "weights", "frames", "format_version", *_FIELDS)
-                if name in file
-            }
+            return {name: file[name] for name in ("embeddings", *_FIELDS, *_EXTRAS) if name in file}
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise InputError(

@@ -16,7 +16,8 @@ from gaitformer.evaluation.distances import distance_rows
 from gaitformer.evaluation.report import Report, format_scores
 from gaitformer.evaluation.retrieval import RANKS, Search, match_ranks, summarise
 from gaitformer.evaluation.verification import Comparisons
-from gaitformer.files import csv_bytes, write_atomically
+from gaitformer.files import csv_bytes
+from gaitformer.outputs import SUBMISSION, SUBMISSION_TABLE, write_output
 
 PROXY_NOTE = "An offline proxy, not comparable with published figures"
 _NO_SUBJECT = -1
@@ -96,6 +97,6 @@ def write_submission(path: Path, embeddings: Tensor, labels: list[Label], device
     header = ["videoId", *(f"rank{k}" for k in range(1, RANKS[-1] + 1)), "rank1_distractor"]
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("submission.csv", csv_bytes([header, *rows], "utf-8"))
-    write_atomically(path, content.getvalue())
+        archive.writestr(SUBMISSION_TABLE, csv_bytes([header, *rows], "utf-8"))
+    write_output(path, SUBMISSION, content.getvalue())
     return f"Wrote {path}: {len(probes):,} probes, {len(distractors):,} distractors."

@@ -35,5 +35,5 @@ def score(
     elif protocol == "grew":
         report = grew.report(comparisons)
     else:
-        report = retrieval.report(comparisons, partition, protocol == "gait3d")
+        report = retrieval.report(comparisons, partition, protocol)
     return with_error_rates(report, comparisons.error_rates())

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gaitformer.errors import InputError
-from gaitformer.files import csv_bytes, write_atomically
+from gaitformer.files import csv_bytes
+from gaitformer.outputs import Kind, write_output
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**24
@@ -19,18 +20,19 @@ class Report:
     rows: list[dict[str, Any]]
     headline: float | None  # one rank-1 figure, to compare models by
 
-    def write(self, method: dict[str, Any], json_path: Path | None, csv_path: Path | None) -> None:
-        """`method` has the protocol, the sampling and the counts. Every row of the CSV repeats it."""
-        if json_path:
-            write_results(json_path, method | self.json)
-        if csv_path:
-            rows = [row | method for row in self.rows]
-            write_atomically(csv_path, csv_bytes([list(rows[0]), *(row.values() for row in rows)]))
+    def write_json(self, method: dict[str, Any], path: Path, kind: Kind) -> None:
+        """`method` has the protocol, the sampling and the counts."""
+        write_results(path, kind, method | self.json)
+
+    def write_csv(self, method: dict[str, Any], path: Path, kind: Kind) -> None:
+        """Every row repeats `method`."""
+        rows = [row | method for row in self.rows]
+        write_output(path, kind, csv_bytes([list(rows[0]), *(row.values() for row in rows)]))
 
 
-def write_results(path: Path, results: dict[str, Any]) -> None:
+def write_results(path: Path, kind: Kind, results: dict[str, Any]) -> None:
     content = {"format_version": FORMAT_VERSION} | results
-    write_atomically(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+    write_output(path, kind, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
 def read_results(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label, subject_id
@@ -27,6 +28,22 @@ class Search:
 
 def match_ranks(comparisons: Comparisons, search: Search) -> Iterator[list[int]]:
     """For each probe, the rising ranks of its subject's gallery sequences. A tie counts against the match."""
+    return (_ranks(row, matches, own) for _, row, matches, own in _searches(comparisons, search))
+
+
+def match_ranks_by_view(comparisons: Comparisons, search: Search) -> Iterator[tuple[list[int], list[int]]]:
+    """As `match_ranks`: without the gallery sequences of the probe's own view, and with them."""
+    labels, numbers = comparisons.labels, dict[str, int]()
+    views = [numbers.setdefault(labels[index].view, len(numbers)) for index in search.gallery]
+    columns = torch.tensor(views, device=comparisons.device)
+    for probe, row, matches, own in _searches(comparisons, search):
+        view = numbers.get(labels[probe].view, -1) if labels[probe].view else -1
+        elsewhere = [place for place in matches if views[place] != view]
+        yield _ranks(row.masked_fill(columns == view, torch.inf), elsewhere, own), _ranks(row, matches, own)
+
+
+def _searches(comparisons: Comparisons, search: Search) -> Iterator[tuple[int, Tensor, list[int], list[int]]]:
+    """Each probe, its distances, and its subject's places in the gallery: without its own, and with it."""
     labels = comparisons.labels
     places: dict[str, list[int]] = {}
     for place, index in enumerate(search.gallery):
@@ -34,13 +51,17 @@ def match_ranks(comparisons: Comparisons, search: Search) -> Iterator[list[int]]
     for chunk, rows in comparisons.rows(search.probes, search.gallery):
         for probe, row in zip(chunk, rows, strict=True):
             own = places.get(subject_id(labels[probe].subject), [])
-            matches = row[[place for place in own if search.gallery[place] != probe]].sort().values
-            if not len(matches):
-                yield []
-                continue
-            row[own] = torch.inf
-            rivals = torch.bucketize(row[row <= matches[-1]], matches).bincount(minlength=len(matches))
-            yield (rivals + 1).cumsum(dim=0).tolist()
+            yield probe, row, [place for place in own if search.gallery[place] != probe], own
+
+
+def _ranks(row: Tensor, places: list[int], own: list[int]) -> list[int]:
+    """Of the distances at `places`, among those not at `own`. It overwrites `row`."""
+    if not places:
+        return []
+    matches = row[places].sort().values
+    row[own] = torch.inf
+    rivals = torch.bucketize(row[row <= matches[-1]], matches).bincount(minlength=len(matches))
+    return (rivals + 1).cumsum(dim=0).tolist()
 
 
 def summarise(ranks: list[list[int]]) -> dict[str, float]:
@@ -83,11 +104,21 @@ def plan_search(labels: list[Label], partition: Partition, required: bool) -> Se
     return search
 
 
-def report(comparisons: Comparisons, partition: Partition, required: bool) -> Report:
+def report(comparisons: Comparisons, partition: Partition, protocol: str) -> Report:
+    """Own data with several views is scored without the probe's own view, and then with it."""
     labels = comparisons.labels
-    search = plan_search(labels, partition, required)
-    ranks = [own for own in match_ranks(comparisons, search) if own]
-    scores, people = summarise(ranks), len({labels[index].subject for index in search.gallery})
+    search, across = plan_search(labels, partition, required=protocol == "gait3d"), []
+    has_views = protocol == "custom" and len({label.view for label in labels} - {""}) > 1
+    if has_views:
+        across, every = (
+            list(filter(None, x)) for x in zip(*match_ranks_by_view(comparisons, search), strict=True)
+        )
+    else:
+        every = list(filter(None, match_ranks(comparisons, search)))
+    ranks, people = across or every, len({labels[index].subject for index in search.gallery})
+    scores = summarise(ranks)
+    table = {"%, other views": scores, "%, all views": summarise(every)} if across else {"%": scores}
+    method = search.method + ", without the probe's own view" * bool(across)
     listed = (partition.probes or frozenset()) | (partition.gallery or frozenset())
     counts: dict[str, Any] = {
         "probes": len(ranks),
@@ -96,18 +127,18 @@ def report(comparisons: Comparisons, partition: Partition, required: bool) -> Re
         "listed_but_absent": len(listed - {label.key for label in labels}),
     }
     lines = [
-        f"{len(ranks):,} probes, {len(search.gallery):,} gallery sequences of {people:,} subjects: "
-        f"{search.method}.",
-        format_scores({"%": scores}),
+        f"{len(ranks):,} probes, {len(search.gallery):,} gallery sequences of {people:,} subjects: {method}.",
+        format_scores(table),
     ]
-    if counts["probes_without_match"]:
-        lines.append(
-            f"{counts['probes_without_match']:,} more probes are skipped: the gallery lacks their subject."
-        )
-    if counts["listed_but_absent"]:
-        lines.append(
-            f"{counts['listed_but_absent']:,} sequences that the partition lists are not among the test data."
-        )
-    return Report(
-        "\n".join(lines), scores | counts | {"search": search.method}, [scores | counts], scores["rank1"]
-    )
+    if across:
+        scores = scores | {f"{name}_with_same_view": value for name, value in summarise(every).items()}
+    elif has_views:
+        lines.append("No subject has sequences at two views, so these are matches within a view.")
+    if people == 1:
+        lines.append("With one test subject, every search succeeds. Test on more people.")
+    if count := counts["probes_without_match"]:
+        where = " at other views" * bool(across)
+        lines.append(f"{count:,} more probes are skipped: the gallery lacks their subject{where}.")
+    if count := counts["listed_but_absent"]:
+        lines.append(f"{count:,} sequences that the partition lists are not among the test data.")
+    return Report("\n".join(lines), scores | counts | {"search": method}, [scores | counts], scores["rank1"])

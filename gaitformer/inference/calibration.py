@@ -2,8 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gaitformer.console import some
+from gaitformer.data.seen import Seen, names_of
+from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.report import read_results
 
@@ -42,10 +45,12 @@ def check_origin(name: object, weights: object, sampling: object, own: Origin, r
         )
 
 
-def read_thresholds(path: Path, own: Origin, far: float | None) -> list[Threshold]:
+def read_thresholds(path: Path, own: Origin, seen: Seen | None, far: float | None) -> list[Threshold]:
     """Those for the false-accept rate `far`, or all, the loosest first."""
     results, remedy = read_results(path), "write it again with `gaitformer eval RUN --json`"
     check_origin(path, results.get("weights"), results.get("sampling"), own, remedy)
+    if seen:
+        _check_unseen(path, results, seen, remedy)
     try:
         rows = (results["verification"] or {"thresholds": []})["thresholds"]
         thresholds = [Threshold(*(float(row[key]) for key in ("threshold", "far", "frr"))) for row in rows]
@@ -59,6 +64,17 @@ def read_thresholds(path: Path, own: Origin, far: float | None) -> list[Threshol
         rates = ", ".join(f"{x.far:g}" for x in thresholds)
         raise InputError(f"{path} has thresholds for false-accept rates of {rates} percent, not {far:g}")
     return sorted(wanted, reverse=True)
+
+
+def _check_unseen(path: Path, results: dict[str, Any], seen: Seen, remedy: str) -> None:
+    """Training subjects are easier than others. `score` cannot leave them out if its file names none."""
+    names = results.get("unchecked_subjects")
+    labels = [Label(str(name), "", "") for name in names] if isinstance(names, list) else []
+    if shared := names_of(seen.among(str(results.get("protocol")), labels), labels):
+        raise InputError(f"{path} includes people that this run was trained on ({some(shared)}); {remedy}")
+    by_old_score = "sequences_left_out" in results and "training_subjects" not in results  # release 0.3.0
+    if by_old_score and results.get("test_subjects") == "all subjects" and not seen.only_public():
+        raise InputError(f"{path} may include people that this run was trained on; {remedy}")
 
 
 def choose_threshold(thresholds: list[Threshold], gallery_sequences: int) -> Threshold:

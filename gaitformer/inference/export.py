@@ -16,9 +16,9 @@ from gait_kernels import without_triton
 from gaitformer.data.sampling import model_input
 from gaitformer.data.walkers import synthetic_walk
 from gaitformer.errors import GaitFormerError
-from gaitformer.files import write_atomically
 from gaitformer.models.base import GaitModel
 from gaitformer.models.build import new_model
+from gaitformer.outputs import MODEL, check_outputs, write_output
 
 # By default onnxruntime reports to its maker, from the moment that anything imports it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -32,6 +32,7 @@ INPUTS = ("frames", "frame_numbers")
 
 def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str]) -> float:
     """Nothing is written unless onnxruntime agrees with the reference path. Gives the largest error."""
+    check_outputs({MODEL: path})
     reference, fused = (new_model(model.config, fused).eval() for fused in (False, True))
     for copy in (reference, fused):
         copy.load_state_dict(model.state_dict())
@@ -39,7 +40,7 @@ def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str]) -> float
     onnx.helper.set_model_props(graph, metadata | {"format_version": FORMAT_VERSION})
     content = graph.SerializeToString()
     error = check(content, reference)
-    write_atomically(path, content)
+    write_output(path, MODEL, content)
     return error
 
 

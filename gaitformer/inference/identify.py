@@ -1,10 +1,11 @@
 """Ranks a gallery's people for each probe. A person's distance is that of their nearest sequence."""
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gaitformer.console import printable
 from gaitformer.data.sequence import subject_id
@@ -13,6 +14,9 @@ from gaitformer.evaluation.embeddings_file import Embeddings
 from gaitformer.inference.calibration import MAX_STRANGER_PERCENT, Threshold
 
 RANKED_ONLY, MATCH, NO_MATCH = "ranked only", "match", "no match"
+_ROUNDING = 1e-5  # of an embedding's length: batches and paths move it by less, and other frames by far more
+_ROUNDING_16 = 0.05  # another precision moves it by less
+_BLOCK = 2**20  # distances at a time
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Answer:
     verdict: str
     match: str | None
     ranking: list[Candidate]
+    in_gallery: bool  # whether its nearest sequence is the probe itself
 
 
 def too_short(embeddings: Embeddings, period: int) -> list[bool]:
@@ -38,35 +43,54 @@ def too_short(embeddings: Embeddings, period: int) -> list[bool]:
 
 
 def rank_people(
-    probes: Embeddings, gallery: Embeddings, top: int, threshold: Threshold | None, period: int,
+    probes: Embeddings,
+    gallery: Embeddings,
+    top: int,
+    threshold: Threshold | None,
+    period: int,
     device: torch.device,
-) -> list[Answer]:  # fmt: skip
-    count, people = len(gallery.labels), [subject_id(label.subject) for label in gallery.labels]
-    enough = top * max(Counter(people).values())  # this many sequences hold `top` people, or all
+) -> list[Answer]:
+    numbers: dict[str, int] = {}
+    owners = [numbers.setdefault(subject_id(label.subject), len(numbers)) for label in gallery.labels]
+    people = torch.tensor(owners, device=device)
     short_gallery, short_probes, answers = too_short(gallery, period), too_short(probes, period), []
-    every = list(range(len(probes.labels))), list(range(count))
+    every = list(range(len(probes.labels))), list(range(len(owners)))
     for chunk, rows in distance_rows(probes.values, *every, device, gallery.values):
-        distances, places = rows.topk(min(count, enough), largest=False)
-        for index, own, where in zip(chunk, distances.tolist(), places.tolist(), strict=True):
-            nearest: dict[str, Candidate] = {}
-            for distance, place in sorted(zip(own, where, strict=True)):
-                if people[place] not in nearest and len(nearest) < top:
-                    label = gallery.labels[place]
-                    nearest[people[place]] = Candidate(
-                        label.subject, distance, label.path, short_gallery[place]
-                    )
-            ranking = list(nearest.values())
-            verdict = MATCH if threshold and ranking[0].distance < threshold.distance else NO_MATCH
+        sizes = probes.values[chunk].norm(dim=2).mean(dim=1).tolist()
+        nearest = (
+            pair for block in rows.split(_BLOCK // len(owners) + 1) for pair in _nearest(block, people, top)
+        )
+        for index, size, pairs in zip(chunk, sizes, nearest, strict=True):
+            ranking = [
+                Candidate(gallery.labels[x].subject, distance, gallery.labels[x].path, short_gallery[x])
+                for distance, x in pairs
+            ]
+            best, path = ranking[0], probes.labels[index].path
+            verdict = MATCH if threshold and best.distance < threshold.distance else NO_MATCH
             answers.append(
                 Answer(
-                    probes.labels[index].path,
+                    path,
                     short_probes[index],
                     verdict if threshold else RANKED_ONLY,
-                    ranking[0].subject if verdict == MATCH else None,
+                    best.subject if verdict == MATCH else None,
                     ranking,
+                    best.distance <= size * (_ROUNDING_16 if path == best.nearest else _ROUNDING),
                 )
             )
     return answers
+
+
+def _nearest(rows: Tensor, people: Tensor, top: int) -> Iterator[list[tuple[float, int]]]:
+    """For each row, the `top` people's least distances, each with its column."""
+    count, owners = int(people.max()) + 1, people.expand_as(rows)
+    least = rows.new_full((len(rows), count), torch.inf).scatter_reduce_(1, owners, rows, "amin")
+    columns = torch.arange(len(people), device=rows.device).where(
+        rows == least.gather(1, owners), len(people)
+    )
+    places = columns.new_full(least.shape, len(people)).scatter_reduce_(1, owners, columns, "amin")
+    distances, chosen = least.topk(min(top, count), largest=False)
+    for own, where in zip(distances.tolist(), places.gather(1, chosen).tolist(), strict=True):
+        yield sorted(zip(own, where, strict=True))
 
 
 class Identification(NamedTuple):
@@ -110,6 +134,8 @@ def _format_answer(answer: Answer) -> str:
     flag = "  [too short to show a step]"
     verdict = f"match: {answer.match}" if answer.verdict == MATCH else answer.verdict
     lines = [f"{answer.probe}: {verdict}{flag * answer.too_short}"]
+    if answer.in_gallery:
+        lines.append("  This probe is also in the gallery, so it has found itself. That tests nothing.")
     width = max(len("Person"), *(len(x.subject) for x in answer.ranking))
     lines.append(f"  Rank  {'Person':<{width}}  Distance  Nearest sequence")
     lines += [

@@ -2,19 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
-from gaitformer.console import counting
+from gaitformer.console import counting, printable, some
 from gaitformer.data.archives import Archives
-from gaitformer.data.inputs import Inputs, from_memory, gather
+from gaitformer.data.inputs import Inputs, Item, Purpose, from_memory, gather
+from gaitformer.data.labels import is_person
+from gaitformer.data.paths import absolute, keep_apart
 from gaitformer.data.sampling import Sampling
-from gaitformer.data.sequence import Sequence, subject_id
+from gaitformer.data.sequence import Label, Sequence, subject_id
 from gaitformer.data.source import describe_drops
 from gaitformer.devices import DTYPES, describe_path, pick_device
 from gaitformer.errors import InputError, needs_extra
@@ -23,9 +26,16 @@ from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings
 from gaitformer.inference.calibration import Origin, check_origin, choose_threshold, read_thresholds
 from gaitformer.inference.identify import Identification, rank_people
 from gaitformer.inference.stream import embed_items
+from gaitformer.outputs import holds_embeddings
 from gaitformer.runs import Run, load_run, weights_digest
 
 PathLike = str | os.PathLike[str]
+
+
+class _Part(NamedTuple):
+    embeddings: Embeddings
+    origins: list[str]  # of each row: see `Item`
+    trained_on: list[bool] | None  # whether the weights have seen each row's subject
 
 
 def load(
@@ -47,14 +57,15 @@ def load(
 
 
 class Recognizer:
-    """Its methods take one of these or a list of them: the path of a folder of frames, of a pickle or .npy
+    """Its methods take one of these or a list of them: the path of a walk's folder of frames or of its one
     file, or of a folder, archive or store of many; masks [T, height, width]; a result of `read_sequence`.
     """
 
     def __init__(self, run: Run, sampling: Sampling, batch_size: int | None, precision: str) -> None:
         self.config, self.model, self.sampling = run.config, run.model, sampling
         self.path = describe_path(run.model.fused, run.model.device, precision, run.config.model)
-        self.warn: Callable[[str], None] = lambda text: warnings.warn(text, stacklevel=4)
+        self.warn: Callable[[str], None] = lambda text: warnings.warn(printable(text), stacklevel=4)
+        self._seen = run.seen
         self._batches = BatchEmbedder(run.model, sampling, batch_size, precision)
 
     @cached_property
@@ -67,44 +78,67 @@ class Recognizer:
 
     def embed(self, sequences: Any) -> Tensor:
         """[N, parts, dim] on the CPU, in the order given. A bad sequence raises, so no row shifts."""
-        return self._embed(sequences, _refuse, each_once=False).values
+        with Archives(scratch=None) as archives:
+            inputs = _collect([_as_list(sequences)], archives, Purpose(named=False))
+            return self._embed(inputs, inputs.items, _refuse).embeddings.values
 
-    def embed_labelled(self, sequences: Any) -> tuple[Embeddings, list[str]]:
-        """Each once, with its label. A bad one is skipped with a warning; the list has each one's cause."""
+    def embed_labelled(
+        self, sequences: Any, *, subject_level: int | None = None, merge_people: bool = False
+    ) -> tuple[Embeddings, list[str]]:
+        """Each once, with its label. A bad one is skipped with a warning; the list has each one's cause.
+
+        `subject_level` is the depth of the people's folders within each path: 1 for its entries, 0 for the
+        path itself. A name that several trees hold is several people, unless `merge_people`.
+        """
         skipped: list[str] = []
-
-        def skip(problem: str) -> None:
-            skipped.append(problem)
-            self.warn(f"Skipped: {problem}")
-
-        embeddings = self._embed(sequences, skip, each_once=True)
-        if not embeddings.labels:
-            raise InputError("none of the sequences can be embedded")
-        return embeddings, skipped
+        with Archives(scratch=None) as archives:
+            inputs = _collect([_as_list(sequences)], archives, Purpose(subject_level=subject_level))
+            part = self._embed_each_once(inputs, skipped)
+        return self._join([part], merge_people), skipped
 
     def identify(
-        self, probes: Any, gallery: Any, *, top: int = 5, calibration: PathLike | None = None,
+        self,
+        probes: Any,
+        gallery: Any,
+        *,
+        top: int = 5,
+        calibration: PathLike | None = None,
         far: float | None = None,
-    ) -> Identification:  # fmt: skip
-        """`gallery` is a folder with one for each person. Either may be an embeddings file of these weights.
+        subject_level: int | None = None,
+        merge_people: bool = False,
+    ) -> Identification:
+        """`gallery` has a folder for each person; a list of lists is several galleries, searched together.
 
-        `calibration` is the JSON of `eval` or `score`, and `far` one of its false-accept rates, in percent.
+        Both may include embeddings files of these weights. `calibration` is the JSON of `eval` or `score`,
+        and `far` one of its false-accept rates, in percent. `subject_level` and `merge_people` are those of
+        `embed_labelled`, for the gallery.
         """
         if top < 1 or (far is not None and calibration is None):
             raise InputError("top must be at least 1, and a false-accept rate needs a calibration")
-        probes, gallery = _as_list(probes), _as_list(gallery)
-        thresholds = [] if calibration is None else read_thresholds(Path(calibration), self.origin, far)
-        saved_probes, saved_gallery = self._saved(probes), self._saved(gallery)  # refused before any work
-        asked, skipped = saved_probes or self.embed_labelled(probes)
-        known, also_skipped = saved_gallery or self.embed_labelled(gallery)
-        if not all(label.subject for label in known.labels):
-            raise InputError(
-                "the gallery's sequences need their people's names: give a folder for each person"
+        thresholds = read_thresholds(Path(calibration), self.origin, self._seen, far) if calibration else []
+        given = _as_list(gallery)
+        galleries = given if all(isinstance(x, list) for x in given) else [given]
+        skipped: list[str] = []
+        with Archives(scratch=None) as archives:  # what can be refused is refused before any embedding
+            sides = [
+                self._open(groups, archives, purpose)
+                for groups, purpose in (
+                    ([_as_list(probes)], Purpose(named=False)),
+                    (galleries, Purpose(subject_level=subject_level, gallery=True)),
+                )
+            ]
+            asked, known = (
+                saved + ([self._embed_each_once(inputs, skipped, bool(saved))] if inputs else [])
+                for saved, inputs in sides
             )
-        threshold = choose_threshold(thresholds, len(known.labels)) if thresholds else None
-        answers = rank_people(asked, known, top, threshold, self.config.model.period, self.model.device)
-        people = sorted({subject_id(label.subject): label.subject for label in known.labels}.values())
-        return Identification(answers, threshold, people, len(known.labels), skipped + also_skipped)
+        enrolled = self._enrolled(self._join(known, merge_people))
+        threshold = choose_threshold(thresholds, len(enrolled.labels)) if thresholds else None
+        period, device = self.config.model.period, self.model.device
+        answers = rank_people(self._join(asked, True), enrolled, top, threshold, period, device)
+        if twice := sum(answer.in_gallery for answer in answers):
+            self.warn(f"{twice:,} of {len(answers):,} probes are also in the gallery, and match themselves.")
+        names = sorted({subject_id(label.subject): label.subject for label in enrolled.labels}.values())
+        return Identification(answers, threshold, names, len(enrolled.labels), skipped)
 
     def export(self, path: PathLike) -> float:
         """Write an ONNX file once it has passed its check. Gives the largest relative error in that."""
@@ -113,14 +147,20 @@ class Recognizer:
 
             return export_onnx(self.model, Path(path), self.origin._asdict())
 
-    def _saved(self, given: list[Any]) -> tuple[Embeddings, list[str]] | None:
-        first, *others = given or [None]
-        if isinstance(first, Embeddings) and not others:
-            name, saved = "a set of embeddings", first
-        elif _is_path(first) and Path(first).suffix.lower() == ".npz" and not others:
-            name, saved = first, read_embeddings(Path(first))
+    def _open(
+        self, groups: list[list[Any]], archives: Archives, purpose: Purpose
+    ) -> tuple[list[_Part], Inputs | None]:
+        """What is embedded already, and the rest if there is any."""
+        saved = [self._saved(x) for group in groups for x in group if _is_saved(x)]
+        saved = list({part.origins[0] or id(part): part for part in saved}.values())
+        rest = [own for group in groups if (own := [x for x in group if not _is_saved(x)])]
+        return saved, _collect(rest, archives, purpose) if rest or not saved else None
+
+    def _saved(self, given: Embeddings | PathLike) -> _Part:
+        if isinstance(given, Embeddings):
+            name, saved, origin = "a set of embeddings", given, ""
         else:
-            return None
+            name, saved, origin = str(given), read_embeddings(Path(given)), str(Path(given).resolve())
         check_origin(
             name, saved.weights, saved.sampling, self.origin, "embed its sequences again with this run"
         )
@@ -128,20 +168,73 @@ class Recognizer:
             raise InputError(
                 f"{name} is damaged: its embeddings are not finite, or not of this model's shape"
             )
-        return saved, []
+        return _Part(saved, [origin] * len(saved.labels), None)
 
-    def _embed(self, sequences: Any, on_error: Callable[[str], None], each_once: bool) -> Embeddings:
-        with Archives(scratch=None) as archives:
-            inputs = _collect(_as_list(sequences), archives)
-            on_error = on_error if len(inputs.items) + len(inputs.skipped) > 1 else _refuse
-            for problem in inputs.skipped:
-                on_error(problem)
-            items = list({x.identity: x for x in inputs.items}.values()) if each_once else inputs.items
-            result = embed_items(self._batches, items, on_error)
-        for line in describe_drops(result.lost_files):
+    def _embed_each_once(self, inputs: Inputs, skipped: list[str], has_others: bool = False) -> _Part:
+        def skip(problem: str) -> None:
+            skipped.append(problem)
+            self.warn(f"Skipped: {problem}")
+
+        items: dict[Hashable, Item] = {}
+        for item in inputs.items:
+            first = items.setdefault(item.identity, item)
+            if absolute(Path(first.label.path)) != absolute(Path(item.label.path)):
+                inputs.notes.append(f"Left out {item.label.path}, a link to {first.label.path}")
+        several = has_others or len(inputs.items) + len(inputs.skipped) > 1
+        return self._embed(inputs, list(items.values()), skip if several else _refuse)
+
+    def _embed(self, inputs: Inputs, items: list[Item], on_error: Callable[[str], None]) -> _Part:
+        for problem in inputs.skipped:
+            on_error(problem)
+        result = embed_items(self._batches, items, on_error)
+        for line in inputs.notes + describe_drops(result.lost_files):
             self.warn(line.strip())
-        labels = [items[index].label for index in result.kept]
-        return Embeddings(result.values, labels, str(self.sampling), self.weights, result.frames)
+        kept = [items[index] for index in result.kept]
+        labels = [item.label for item in kept]
+        embeddings = Embeddings(result.values, labels, str(self.sampling), self.weights, result.frames)
+        return _Part(embeddings, [item.origin for item in kept], self._trained_on(kept))
+
+    def _trained_on(self, items: list[Item]) -> list[bool] | None:
+        if self._seen is None:
+            return None
+        trees: dict[tuple[str, str], list[Label]] = {}
+        for item in items:
+            trees.setdefault((item.dataset, item.origin), []).append(item.label)
+        seen = {tree: self._seen.among(tree[0], labels) for tree, labels in trees.items()}
+        return [subject_id(x.label.subject) in seen[x.dataset, x.origin] for x in items]
+
+    def _join(self, parts: list[_Part], merge_people: bool) -> Embeddings:
+        labels = [label for part in parts for label in part.embeddings.labels]
+        if not labels:
+            raise InputError("none of the sequences can be embedded")
+        apart = labels if merge_people else keep_apart(labels, [x for part in parts for x in part.origins])
+        if renamed := sorted({new.subject for new, old in zip(apart, labels, strict=True) if new != old}):
+            self.warn(
+                f"Folders of one name in different places are taken for different people: {some(renamed)}. "
+                "If they are the same people, add --merge-people."
+            )
+        first, *others = parts
+        if not others:
+            pairs = zip(apart, first.trained_on or (), strict=False)
+            trained_on = (
+                None if first.trained_on is None else sorted({x.subject for x, flag in pairs if flag})
+            )
+            return first.embeddings._replace(labels=apart, trained_on=trained_on)
+        sets, period = [part.embeddings for part in parts], self.config.model.period
+        frames = [length for x in sets for length in x.frames or [period] * len(x.labels)]
+        return Embeddings(
+            torch.cat([x.values for x in sets]), apart, str(self.sampling), self.weights, frames
+        )
+
+    def _enrolled(self, gallery: Embeddings) -> Embeddings:
+        named = [index for index, label in enumerate(gallery.labels) if is_person(label.subject)]
+        if not named:
+            raise InputError(
+                "the gallery's sequences need their people's names: give a folder for each person"
+            )
+        if others := len(gallery.labels) - len(named):
+            self.warn(f"Left out {others:,} gallery sequences that have no subject.")
+        return gallery.rows(named)
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -152,19 +245,30 @@ def _is_path(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
+def _is_saved(given: Any) -> bool:
+    """A .npz file holds either embeddings or a walk."""
+    return isinstance(given, Embeddings) or (_is_path(given) and holds_embeddings(Path(given)))
+
+
 def _as_list(given: Any) -> list[Any]:
     single = _is_path(given) or isinstance(given, Sequence | Embeddings) or getattr(given, "ndim", 4) < 4
     return [given] if single else list(given)
 
 
-def _collect(given: list[Any], archives: Archives) -> Inputs:
-    inputs = Inputs()
+def _collect(groups: list[list[Any]], archives: Archives, purpose: Purpose) -> Inputs:
+    """Each group's paths are labelled together."""
+    if (level := purpose.subject_level) is not None and level < 0:
+        raise InputError(f"subject_level must be at least 0, got {level}")
+    inputs, places = Inputs(), count()
     with counting("Looking for sequences") as progress:
-        for are_paths, group in groupby(enumerate(given), lambda pair: _is_path(pair[1])):
-            if are_paths:
-                found = gather([Path(path) for _, path in group], archives, progress)
-                inputs.items += found.items
-                inputs.skipped += found.skipped
-            else:
-                inputs.items += [from_memory(walk, f"sequence {index}") for index, walk in group]
+        for given in groups:
+            for are_paths, group in groupby(given, _is_path):
+                walks = [(next(places), walk) for walk in group]
+                if are_paths:
+                    found = gather([Path(path) for _, path in walks], archives, progress, purpose)
+                    inputs.items += found.items
+                    inputs.skipped += found.skipped
+                    inputs.notes += found.notes
+                else:
+                    inputs.items += [from_memory(walk, f"sequence {index}") for index, walk in walks]
     return inputs

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from gaitformer.files import replacing
+from gaitformer.outputs import PLOT, PLOT_MAKER, writing
 
 FRAME = "Frame number"
 
@@ -45,5 +45,5 @@ def _edges(centres: ArrayLike) -> ArrayLike:
 
 
 def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+    with writing(path, PLOT) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": PLOT_MAKER})

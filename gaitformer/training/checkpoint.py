@@ -14,9 +14,11 @@ import torch
 from gaitformer.configs.files import dump_config, parse_config
 from gaitformer.configs.schema import Config
 from gaitformer.data.partitions import Partition
+from gaitformer.data.seen import Seen, read_seen
 from gaitformer.data.sequence import Sequence
 from gaitformer.errors import InputError
-from gaitformer.runs import CHECKPOINT, CONFIG, WEIGHTS
+from gaitformer.run_folder import CHECKPOINT, CONFIG, WEIGHTS
+from gaitformer.runs import TRAINED_ON
 from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
 from gaitformer.training.step import Stepper
 
@@ -53,6 +55,7 @@ class Header:
     step: int
     config: Config
     data: DataSummary
+    seen: Seen | None  # None in a checkpoint of release 0.3.0 or earlier
 
 
 def read_header(folder: Path) -> Header | None:
@@ -69,7 +72,9 @@ def read_header(folder: Path) -> Header | None:
         config, data = metadata["config"], DataSummary(**json.loads(metadata["data"]))
     except (KeyError, ValueError, TypeError):
         raise InputError(f"{path} is corrupt, or is no checkpoint") from None
-    return Header(int(metadata["step"]), parse_config(config, path), data)
+    settings = parse_config(config, path)
+    seen = read_seen(metadata[TRAINED_ON], settings, path) if TRAINED_ON in metadata else None
+    return Header(int(metadata["step"]), settings, data, seen)
 
 
 def save_checkpoint(folder: Path, stepper: Stepper, header: Header) -> None:
@@ -80,6 +85,7 @@ def save_checkpoint(folder: Path, stepper: Stepper, header: Header) -> None:
         }
     metadata = {"step": str(header.step), "config": dump_config(header.config)}
     metadata |= {"data": json.dumps(asdict(header.data)), "scaler": json.dumps(stepper.scaler.state_dict())}
+    metadata |= {TRAINED_ON: header.seen.to_text()} if header.seen else {}
     write_tensors(folder / CHECKPOINT, tensors | {"random": torch.get_rng_state()}, FORMAT_VERSION, metadata)
 
 

@@ -12,19 +12,27 @@ from gaitformer.configs.schema import Config
 from gaitformer.console import console, duration, track
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import BatchSampler
+from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Sequence
 from gaitformer.devices import DTYPES, describe_path, pick_precision, repeatable
 from gaitformer.errors import InputError, NotFinite, Stopped, TrainingError, is_out_of_memory
 from gaitformer.files import lock_folder
 from gaitformer.models.base import GaitModel
-from gaitformer.runs import LOGS, check_unused
+from gaitformer.run_folder import LOGS, PARTITION, check_unused
+from gaitformer.runs import Run, partition_bytes
 from gaitformer.training.agreement import check_paths_agree
 from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
 from gaitformer.training.monitor import Monitor
 from gaitformer.training.saving import Saver
 from gaitformer.training.signals import stop_requests
-from gaitformer.training.starting import continued_config, initial_model, load_all_but_classifier
+from gaitformer.training.starting import (
+    continued_config,
+    initial_model,
+    load_all_but_classifier,
+    read_init,
+    seen_after,
+)
 from gaitformer.training.step import Stepper, learning_rate
 from gaitformer.training.validation import Validation, hold_out
 
@@ -43,6 +51,7 @@ class Job:
     init: Path | None = None
     resume: bool = False
     overridden: set[str] = field(default_factory=set)  # the settings that the command line gave
+    other_people: bool = False  # the data's subjects only share their names with those of `init`
 
 
 def train(
@@ -57,14 +66,21 @@ def train(
         config = continued_config(saved, config, data, job.overridden, job.out)
         if config.split.partition:
             config = replace(config, split=replace(config.split, partition=Path(config.split.partition).name))
-    sequences, validation = hold_out(sequences, config)
+    labels, first = [sequence.label for sequence in sequences], None
+    if job.init and not saved:
+        first = read_init(job.init)
+        seen = seen_after(first, job.init, config, labels, partition, job.other_people)
+    else:
+        seen = (saved and saved.seen) or Seen().then(config, labels)
+    sequences, validation = hold_out(sequences, config, frozenset(seen.stages[-1].held_out))
     sampler = BatchSampler(sequences, config.batch, config.model.period)
-    header = Header(saved.step if saved else 0, config, data)
+    header = Header(saved.step if saved else 0, config, data, seen)
     _check_processes(header, job)
 
     with ExitStack() as held, repeatable(config.deterministic, job.device, job.fused):
-        stepper = _set_up(config, sampler, partition, job, resuming=saved is not None)
-        distributed.on_first(lambda: _claim(held, job.out, saved))
+        stepper = _set_up(config, sampler, job, first)
+        written = partition if config.split.partition else None
+        distributed.on_first(lambda: _claim(held, job.out, saved, written))
         if saved:
             console.print(f"Resuming {job.out} after step {restore_checkpoint(job.out, stepper):,}.")
         elif job.resume:
@@ -88,9 +104,7 @@ def _check_processes(header: Header, job: Job) -> None:
         )
 
 
-def _set_up(
-    config: Config, sampler: BatchSampler, partition: Partition | None, job: Job, resuming: bool
-) -> Stepper:
+def _set_up(config: Config, sampler: BatchSampler, job: Job, first: Run | None) -> Stepper:
     precision = pick_precision(config.precision, job.device)
     console.print(describe_path(job.fused, job.device, precision, config.model))
     model = initial_model(config, job.fused).to(job.device)
@@ -99,17 +113,25 @@ def _set_up(
         frames, numbers, _ = draw_batch(sampler, config, 0, job.device, slice(_CHECKED_CLIPS))
         error = check_paths_agree(model, frames, numbers, DTYPES[precision])
         console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
-    if job.init and not resuming:
-        load_all_but_classifier(model, config, partition, job.init)
+    if job.init and first:
+        load_all_but_classifier(model, config, first, job.init)
     if job.compiled:
         console.print("torch.compile builds the model during the first step, which can take minutes.")
     return Stepper(model, config, DTYPES[precision], job.compiled)
 
 
-def _claim(held: ExitStack, folder: Path, saved: Header | None) -> None:
+def _claim(held: ExitStack, folder: Path, saved: Header | None, partition: Partition | None) -> None:
     """Lock the folder until training ends, and make sure that no other job got there first."""
     if saved is None:
         check_unused(folder)
+        if (
+            partition
+            and (path := folder / PARTITION).exists()
+            and path.read_bytes() != partition_bytes(partition)
+        ):
+            raise InputError(
+                f"{path} is not this run's split, so it is not overwritten; choose another folder"
+            )
     folder.mkdir(parents=True, exist_ok=True)
     held.enter_context(lock_folder(folder))
     if saved is None:

@@ -29,7 +29,7 @@ class Saver:
             save_checkpoint(self.folder, self.stepper, self.header)
             runs.save_config(self.folder, self.header.config)
             if self.header.step and self.best is None:  # the last job may have died between its two files
-                runs.save_weights(self.folder, self.stepper.model, self.header.step)
+                runs.save_weights(self.folder, self.stepper.model, self.header.step, self.header.seen)
 
         distributed.on_first(write)
 
@@ -50,7 +50,7 @@ class Saver:
 
         def write() -> None:
             if score is not None and (self.best is None or score >= self.best):
-                runs.save_weights(self.folder, self.stepper.model, step, score)
+                runs.save_weights(self.folder, self.stepper.model, step, self.header.seen, score)
                 self.best = score
 
         distributed.on_first(write)
@@ -60,7 +60,7 @@ class Saver:
             try:
                 save_checkpoint(self.folder, self.stepper, replace(self.header, step=step))
                 if self.best is None:
-                    runs.save_weights(self.folder, self.stepper.model, step)
+                    runs.save_weights(self.folder, self.stepper.model, step, self.header.seen)
             except OSError as error:
                 raise TrainingError(
                     f"step {step:,} could not be saved in {self.folder}: {error.strerror or error}. "

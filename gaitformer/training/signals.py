@@ -1,6 +1,7 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop after the step."""
+"""Turns SIGTERM, a hang-up and Ctrl-C into a request to stop after the step."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +20,11 @@ def stop_requests() -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received[0] = number
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield lambda: distributed.largest(received[0])

@@ -8,12 +8,15 @@ import torch
 from gaitformer.configs.files import flatten_config
 from gaitformer.configs.schema import Config
 from gaitformer.console import console
+from gaitformer.data.layouts import is_sequence_folder
 from gaitformer.data.partitions import Partition
-from gaitformer.data.splits import choose_split
+from gaitformer.data.seen import Seen
+from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.models.base import GaitModel
 from gaitformer.models.build import new_model
-from gaitformer.runs import load_run
+from gaitformer.run_folder import PARTITION
+from gaitformer.runs import Run, load_run
 from gaitformer.tensor_files import first_misfit
 from gaitformer.training.checkpoint import DataSummary, Header
 
@@ -28,9 +31,40 @@ def initial_model(config: Config, fused: bool) -> GaitModel:
     return new_model(config.model, fused)
 
 
-def load_all_but_classifier(model: GaitModel, config: Config, partition: Partition | None, run: Path) -> None:
-    """The paper's second stage. The optimiser and the schedule start anew."""
+def read_init(run: Path) -> Run:
     first = load_run(run)
+    if broken := [name for name, x in first.model.state_dict().items() if not x.isfinite().all()]:
+        raise InputError(
+            f"{run} has weights that are not finite, such as {broken[0]}; start from another run"
+        )
+    return first
+
+
+def seen_after(
+    first: Run,
+    run: Path,
+    config: Config,
+    labels: list[Label],
+    partition: Partition | None,
+    other_people: bool,
+) -> Seen:
+    """Who the weights of `first` will have seen after `labels`. None of them may be a test subject."""
+    if first.seen is None:
+        raise InputError(f"{run} has lost its {PARTITION}, which says whom it was trained on")
+    dataset = config.split.dataset
+    if dataset == "custom" and first.seen.only_public():
+        other_people = other_people or not any(is_sequence_folder(label.path) for label in labels)
+    tested = partition.test if partition and not other_people else frozenset()
+    if shared := tested & first.seen.among(dataset, labels + [Label(name, "", "") for name in tested]):
+        raise InputError(
+            f"{run} was trained on {len(shared)} of this run's test subjects, such as {min(shared)}. "
+            "Choose other test subjects or, if they only share their names, add --other-people"
+        )
+    return first.seen.then(config, labels, other_people)
+
+
+def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: Path) -> None:
+    """The paper's second stage. The optimiser and the schedule start anew."""
     own, given = (
         {name: x for name, x in m.state_dict().items() if name != _CLASSIFIER} for m in (model, first.model)
     )
@@ -42,15 +76,6 @@ def load_all_but_classifier(model: GaitModel, config: Config, partition: Partiti
     )
     if first_misfit(own, given):
         raise InputError(f"the model of {run} does not fit this one: {changes}")
-    same_dataset = partition is not None and first.config.split.dataset == config.split.dataset
-    trained = (
-        choose_split(config.split.dataset, [], first.config.split, None).train if same_dataset else set()
-    )
-    if partition and (seen := partition.test & trained):
-        message = f"{run} was trained on {len(seen)} of this run's test subjects, such as {min(seen)}"
-        if config.split.dataset != "custom":
-            raise InputError(message)
-        console.print(f"Warning: {message}, unless they only share their names.")
     model.load_state_dict(given, strict=False)
     values = sum(tensor.numel() for tensor in given.values())
     console.print(

@@ -1,4 +1,6 @@
 import json
+import pickle
+import shutil
 import signal
 import statistics
 import time
@@ -60,6 +62,21 @@ def test_other_settings_or_data_never_get_the_old_scores(command, walkers, tmp_p
         (tmp_path / f"fewer/{subject:03d}").symlink_to(walkers / f"{subject:03d}")
     assert gaitformer(*command, "--data", tmp_path / "fewer") == 1
     assert "trained on other data" in capsys.readouterr().err
+
+
+def test_any_changed_frame_or_base_setting_is_noticed(command, walkers, tmp_path, in_process, capsys):
+    (tmp_path / "grid.yaml").write_text("full:\n")
+    data = shutil.copytree(walkers, tmp_path / "data")
+    command = [*command, "--data", data, "--seeds", 0]
+    assert gaitformer(*command) == 0
+    base = (tmp_path / "tiny.yaml").read_text()
+    (tmp_path / "tiny.yaml").write_text(base.replace("triplet_margin: 0.2", "triplet_margin: 0.3"))
+    assert gaitformer(*command) == 1 and "loss.triplet_margin 0.2, not 0.3" in capsys.readouterr().err
+    (tmp_path / "tiny.yaml").write_text(base)
+    frames = pickle.loads((path := data / "006/nm-05/162/162.pkl").read_bytes())
+    frames[7] = frames[7, :, ::-1]
+    path.write_bytes(pickle.dumps(frames))
+    assert gaitformer(*command) == 1 and "trained on other data" in capsys.readouterr().err
 
 
 def test_other_results_are_not_overwritten(command, tmp_path):

@@ -106,7 +106,7 @@ EVAL = "eval {run} --data {data}"
         (f"{TRAIN} --model.local_bands [2,2]", "must be [] for GaitFormer"),
         (f"{TRAIN} --batch.span 5", "at least batch.frames (6)"),
         ("embed {run} {out} --out {out}.npz", "does not exist"),
-        ("embed {run} {config} --out {out}.npz", "is not a sequence"),
+        ("embed {run} {config} --out {out}.npz", ".yaml is not a supported format"),
         ("embed {run} {data} --out {config}", "must end in .npz"),
         ("export {run} {run}/model.safetensors", "not overwritten"),
         ("identify {run} {data} --gallery {data} --far 1", "needs a calibration"),

@@ -111,8 +111,8 @@ ARCHIVES = {
 }
 
 
-def read_all(path):
-    with open_dataset(path) as dataset:
+def read_all(path, name="auto"):
+    with open_dataset(path, name) as dataset:
         return {s.label[:3]: s.frames for s in dataset.read(list(range(len(dataset.labels))))}
 
 
@@ -179,9 +179,8 @@ TWO = tar_bytes(tree("a/w", "b/w"), "")
         ),
         (tree("train/alice/walk", "test/bob/walk"), "", "has test, train where"),
         (tree("Silhouette_000-00.7z"), "", "found Silhouette_000-00.7z; unpack it first"),
-        ({"a/walk.avi": b""}, "", "expected <subject>/.*; found a/walk.avi"),
+        ({"a/walk.xyz": b""}, "", "expected <subject>/.*; found a/walk.xyz"),
         ({}, "missing", "does not exist"),
-        (tree("001/nm-01/090/a.pkl", "001/nm-01/090/b.pkl"), "", "holds 2 pickles"),
         (tree("001/nm-01/090", "1/nm-01/090"), "", "same subject number"),
         (tree("001/nm-01/090", "001/001/nm-01/090"), "", "are the same sequence"),
         ({"a.zip": zip_bytes(FILES)[:-99]}, "a.zip", "a.zip: the archive is truncated or corrupt"),
@@ -217,7 +216,7 @@ def test_reading_a_source_says_what_it_left_out(tmp_path, capsys):
         "x/y/1.png": FRAME,
     }
     (write_files(tmp_path, files) / "001/nm-04/000").mkdir(parents=True)
-    assert list(read_all(tmp_path)) == [("001", "nm-01", "090")]
+    assert list(read_all(tmp_path, "casia-b")) == [("001", "nm-01", "090")]
     output = capsys.readouterr().out
     assert "2 sequences (no usable frame): 001/nm-02/090, 001/nm-03/090" in output
     assert "1 folder (empty): 001/nm-04/000" in output and "(not in the layout of CASIA-B): x/y" in output

@@ -47,8 +47,34 @@ def test_matches_at_1_and_4(partition):
 
 
 def test_without_a_list_each_sequence_is_searched_among_the_others():
-    report = score("custom", *on_a_line({"a-x-0": 0, "a-x-1": 1, "b-x-0": 1.5, "b-x-1": 9}), split())
+    report = score("custom", *on_a_line({"a-x-0": 0, "a-y-0": 1, "b-x-0": 1.5, "b-y-0": 9}), split())
     assert (report.json["rank1"], report.json["rank5"], report.json["probes"]) == (50, 100, 4)
+    assert "rank1_with_same_view" not in report.json
+
+
+# Within a view each person is apart. Across views, b's second view lies nearest to a's first.
+VIEWS = {
+    "a-x-0": 0,
+    "a-y-0": 0.1,
+    "b-x-0": 5,
+    "b-y-0": 5.1,
+    "a-x-1": 20,
+    "a-y-1": 20.1,
+    "b-x-1": 2,
+    "b-y-1": 2.1,
+}
+
+
+def test_own_data_s_headline_leaves_out_the_probe_s_view_and_gait3d_s_does_not():
+    report = score("custom", *on_a_line(VIEWS), split())
+    assert (report.headline, report.json["rank1"], report.json["rank1_with_same_view"]) == (25, 25, 100)
+    listed = split(probes=["a-x-0", "b-x-0"])
+    assert [score(x, *on_a_line(VIEWS), listed).json["rank1"] for x in ("custom", "gait3d")] == [50, 100]
+
+
+def test_people_with_one_view_each_are_scored_within_it():
+    report = score("custom", *on_a_line({"a-x-0": 0, "a-y-0": 1, "b-x-1": 5, "b-y-1": 6}), split())
+    assert report.json["rank1"] == 100 and "matches within a view" in report.text
 
 
 def test_embeddings_that_are_all_alike_score_nothing():

@@ -97,8 +97,8 @@ def test_embed_then_score_is_eval(tiny_run, walkers, tmp_path):
 )
 def test_subjects_are_the_entries_of_the_common_folder(model, tmp_path, given, subjects):
     write_frames(tmp_path / "people/bob", synthetic_walk(3).frames)
-    write_frames(tmp_path / "people/alice/day 2/left", synthetic_walk(3).frames)
-    np.save(tmp_path / "people/alice/1.npy", synthetic_walk(3).frames)
+    write_frames(tmp_path / "people/alice/day 2/left", synthetic_walk(3, seed=1).frames)
+    np.save(tmp_path / "people/alice/1.npy", synthetic_walk(3, seed=2).frames)
     shutil.make_archive(tmp_path / "people", "zip", tmp_path, "people")
     embeddings, skipped = model.embed_labelled([tmp_path / path for path in given])
     assert ([label.subject for label in embeddings.labels], skipped) == (subjects.split(), [])

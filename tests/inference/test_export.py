@@ -59,10 +59,10 @@ def test_a_file_that_disagrees_is_not_written(exported, tiny_run, tmp_path, monk
     monkeypatch.setattr("gaitformer.inference.export._trace", lambda _: onnx.load_from_string(exported))
     model = load(tiny_run)
     model.model.head.projection.data *= 1.001
-    (tmp_path / "model.onnx").write_text("earlier")
+    (tmp_path / "model.onnx").write_bytes(exported)
     with pytest.raises(GaitFormerError, match=r"off by 0\.001 from PyTorch"):
         model.export(tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").read_text() == "earlier"
+    assert (tmp_path / "model.onnx").read_bytes() == exported
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import cProfile
 import json
 
 import numpy as np
@@ -29,6 +30,23 @@ def test_people_are_ranked_by_their_nearest_sequence():
     ]
     assert (near.verdict, near.match, far.verdict, far.match) == ("match", "b", "no match", None)
     assert [x.subject for x in far.ranking] == ["a", "c"]
+
+
+def test_the_work_for_a_probe_does_not_grow_with_each_person_s_walks():
+    """It counts Python's calls, which are what made it slow."""
+
+    def calls(people):
+        values = torch.randn(2000, 1, 4, generator=torch.Generator().manual_seed(0))
+        gallery = Embeddings(values, [Label(f"p{n % people}", "", "", str(n)) for n in range(2000)], "")
+        probes = Embeddings(values[:20] + 0.01, gallery.labels[:20], "")
+        with cProfile.Profile() as profile:
+            answers = rank_people(probes, gallery, 5, None, 30, torch.device("cpu"))
+        distances = (probes.values - values[:, 0]).double().norm(dim=2).view(20, -1, people).amin(dim=1)
+        expected = [[f"p{n}" for n in row] for row in distances.argsort()[:, :5].tolist()]
+        assert [[x.subject for x in answer.ranking] for answer in answers] == expected
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(people=5) <= 1.1 * calls(people=1000)
 
 
 def test_a_name_cannot_drive_the_terminal():
@@ -92,9 +110,10 @@ def test_with_one_a_stranger_is_no_match(identify, place, tiny_run, capsys):
         "missing does not exist"
     ]
     assert "box.npy: no match" in capsys.readouterr().out
-    found = load(tiny_run).identify(
-        iter([np.load("bob.npy")]), "gallery", calibration="calibration.json", top=1
-    )
+    with pytest.warns(UserWarning, match="also in the gallery"):
+        found = load(tiny_run).identify(
+            iter([np.load("bob.npy")]), "gallery", calibration="calibration.json", top=1
+        )
     assert (found.answers[0].match, len(found.answers[0].ranking)) == ("bob", 1)
 
 

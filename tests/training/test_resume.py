@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -97,9 +98,10 @@ def at_update(monkeypatch, number, action):
     monkeypatch.setattr(Stepper, "update", patched)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_first(command, unbroken, walkers, tmp_path, monkeypatch, capsys, number):
-    handler = signal.getsignal(number)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_saves_first(command, unbroken, walkers, tmp_path, monkeypatch, capsys, request, number):
+    handler = signal.default_int_handler  # in place of whatever the test run has inherited
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, handler)))
     at_update(monkeypatch, 5, lambda: os.kill(os.getpid(), number))
     assert gaitformer(*command, tmp_path, "--fused") == 128 + number
     assert "saved step 5 of 12" in capsys.readouterr().err and load_run(tmp_path).step == 5
@@ -110,6 +112,12 @@ def test_a_signal_saves_first(command, unbroken, walkers, tmp_path, monkeypatch,
     assert_identical(tmp_path, unbroken)
     curve = EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("train/loss")
     assert [point.step for point in curve] == [2, 3, 4, 5, 6, 8, 9, 10, 12]
+
+
+def test_under_nohup_a_hang_up_stops_nothing(command, tmp_path, monkeypatch, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN)))
+    at_update(monkeypatch, 1, lambda: os.kill(os.getpid(), signal.SIGHUP))
+    assert gaitformer(*command, tmp_path, "--steps", 2) == 0
 
 
 def test_fp16_s_loss_scale_is_resumed(command, tmp_path, monkeypatch):

@@ -1,0 +1,138 @@
+"""Lists a source's folders, on disk or in archives: each once, however links run."""
+
+import errno
+import os
+import re
+import stat
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from gaitformer.data.archives import Archives, Member, under
+from gaitformer.data.choosing import SPARE
+from gaitformer.data.files import File, archive_stem, is_data, is_stray, list_files, on_disk
+from gaitformer.data.sequence import Parts, clean_name
+
+_SPARE_FOLDER = "spare folder"
+_PART_OF_A_LAYOUT = re.compile(r"train|test|gallery|probe|Silhouette_\d+-\d+|\d{3}")
+
+Dropper = Callable[[str, str, Parts], None]  # hears what is left out, why, and where it is
+
+
+class Entry(NamedTuple):
+    file: File
+    identity: Hashable
+    links: int
+
+
+class Folder(NamedTuple):
+    parts: Parts
+    names: list[str]  # of all its files
+    folders: Collection[str]  # the names of its folders, and of its archives without their suffix
+    entry: Callable[[str], Entry]
+    data_files: Callable[[], list[File]]  # lists them again, so that millions of frames need not be held
+
+
+def list_folders(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
+    """`source` is a folder or an archive."""
+    return _walk(source, archives, drop) if source.is_dir() else _group(_unwrap(archives.members(source)))
+
+
+def lone_file(path: Path) -> Folder:
+    return Folder((), [path.name], (), partial(_on_disk, path.parent, 0), lambda: [on_disk(path)])
+
+
+def _walk(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
+    """Each folder once, and under its own name rather than a link's."""
+    waiting: deque[tuple[Path, Parts, int]] = deque([(source, (), source.is_symlink())])
+    real = source.resolve()
+    visited = dict.fromkeys(map(str, real.parents), "a folder above the source")
+    while waiting:
+        folder, parts, links = waiting.popleft()
+        place = str(folder.resolve() if links else real.joinpath(*parts))
+        if place in visited:
+            drop(_SPARE_FOLDER, f"a link to {visited[place]}", parts)
+            continue
+        visited[place] = clean_name("/".join(parts)) or "the source itself"
+        try:
+            children, names = _list(folder, parts, drop)
+        except PermissionError as error:
+            if not parts:
+                raise
+            drop("folder", str(error.strerror).lower(), parts)
+            continue
+        packed = {name: stem for name in names if (stem := archive_stem(name)) is not None}
+        names = [name for name in names if name not in packed]
+        entry = partial(_on_disk, folder, links)
+        yield Folder(parts, names, {*children, *packed.values()}, entry, partial(list_files, folder, is_data))
+
+        for name, stem in packed.items():
+            if stem in children:
+                drop(SPARE, "an archive; the folder beside it is read instead", (*parts, name))
+            else:
+                yield from _group(under((*parts, stem), archives.members(folder / name)))
+        for name, is_link in children.items():
+            enqueue = waiting.append if is_link else waiting.appendleft
+            enqueue((folder / name, (*parts, name), links + is_link))
+
+
+def _list(folder: Path, parts: Parts, drop: Dropper) -> tuple[dict[str, bool], list[str]]:
+    """Its folders, each with whether it is a link; and its files."""
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    children, names = {}, []
+    for entry in entries:
+        try:
+            is_folder = stat.S_ISDIR(entry.stat().st_mode) if entry.is_symlink() else entry.is_dir()
+        except OSError as error:
+            reason = "a loop of links" if error.errno == errno.ELOOP else "a link that leads nowhere"
+            if not (is_data(entry.name) or is_stray(entry.name)):
+                drop("link", reason, (*parts, entry.name))
+                continue
+            is_folder = False  # reading names it as an empty file, which leaves a gap among the frames
+        if not is_stray(entry.name):
+            if is_folder:
+                children[entry.name] = entry.is_symlink()
+            else:
+                names.append(entry.name)
+        elif is_folder and entry.name.startswith("."):
+            drop(_SPARE_FOLDER, "hidden", (*parts, entry.name))
+    if parts and all(is_stray(entry.name) for entry in entries):
+        drop("folder", "empty", parts)
+    return children, names
+
+
+def _on_disk(folder: Path, links: int, name: str) -> Entry:
+    path = folder / name
+    if not path.is_file():
+        return Entry(File(name, 0, 0, bytes), path, links)
+    status = path.stat()  # some network file systems number no file
+    return Entry(on_disk(path), (status.st_dev, status.st_ino or path), links + path.is_symlink())
+
+
+def _unwrap(members: list[Member]) -> list[Member]:
+    """Archiving a dataset's folder puts everything under that folder's name."""
+    tops = {parts[0] for parts, file in members if file}
+    wrapped = len(tops) == 1 and any(len(parts) > 2 for parts, file in members if file)
+    wrapped = wrapped and not _PART_OF_A_LAYOUT.fullmatch(min(tops))
+    return [(parts[parts[0] in tops and len(parts) > 1 :], x) for parts, x in members] if wrapped else members
+
+
+def _group(members: list[Member]) -> Iterator[Folder]:
+    folders: dict[Parts, dict[str, File | None]] = {}
+    for parts, file in members:
+        folders.setdefault(parts[:-1], {})[parts[-1]] = file
+    children: dict[Parts, set[str]] = {}
+    for parts in folders:
+        for depth, name in enumerate(parts):
+            children.setdefault(parts[:depth], set()).add(name)
+    for parts, held in folders.items():
+        files = {name: file for name in sorted(held) if (file := held[name])}
+        entry = partial(_in_archive, files)
+        yield Folder(parts, sorted(held), children.get(parts, ()), entry, partial(list, files.values()))
+
+
+def _in_archive(files: dict[str, File], name: str) -> Entry:
+    return Entry(files[name], files[name].read, 0)  # a tar's hard links share their reader

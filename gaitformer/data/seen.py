@@ -1,0 +1,85 @@
+"""Who a model's weights have been trained on, through every `--init`. No score may include those people."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gaitformer.configs.schema import Config
+from gaitformer.data.sequence import Label, subject_id
+from gaitformer.data.splits import choose_split, shuffled, subjects_of
+from gaitformer.errors import InputError
+
+_SAMPLED_WALKS = 64
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run's training."""
+
+    dataset: str
+    subjects: list[str]  # as `subject_id` gives them
+    held_out: list[str]  # those among them that only chose the weights, in validation
+    # Where this stage's data holds other people under an earlier stage's names: some of its walks' keys
+    namesakes_in: list[str]
+
+    def could_be_in(self, dataset: str) -> bool:
+        """Two public datasets share no people, but own data may be a copy of anything."""
+        return dataset == self.dataset or bool({dataset, self.dataset} & {"custom", "auto"})
+
+
+@dataclass(frozen=True)
+class Seen:
+    stages: tuple[Stage, ...] = ()  # the earliest first
+
+    def among(self, dataset: str, labels: list[Label], held_out: bool = True) -> frozenset[str]:
+        """The ids of the subjects of `labels` whom the weights have seen, as far as their names tell."""
+        present, found = subjects_of(labels), set[str]()
+        for stage in reversed(self.stages):
+            if stage.could_be_in(dataset):
+                found |= present & (set(stage.subjects) - set(() if held_out else stage.held_out))
+            if stage.namesakes_in and {label.key for label in labels} >= set(stage.namesakes_in):
+                break
+        return frozenset(found)
+
+    def then(self, config: Config, labels: list[Label], other_people: bool = False) -> "Seen":
+        """After more training on `labels`. `other_people`: their data only shares names with the earlier."""
+        sample = labels[:: -(-len(labels) // _SAMPLED_WALKS)] if other_people else []
+        dataset, subjects = config.split.dataset, subjects_of(labels)
+        used = frozenset() if other_people else self.among(dataset, labels, held_out=False)
+        held_out, keys = _held_out(subjects - used, config), [label.key for label in sample]
+        return Seen((*self.stages, Stage(dataset, sorted(subjects), held_out, keys)))
+
+    def only_public(self) -> bool:
+        return not any(stage.could_be_in("") for stage in self.stages)
+
+    def to_text(self) -> str:
+        return json.dumps(list(map(asdict, self.stages)))
+
+
+def _held_out(candidates: frozenset[str], config: Config) -> list[str]:
+    """The same subjects whatever the run's seed."""
+    return sorted(shuffled(candidates, seed=-1)[: config.validation.subjects])
+
+
+def read_seen(text: str | None, config: Config, path: Path) -> Seen | None:
+    """From the metadata of the file at `path`.
+
+    Up to release 0.3.0 there was only the run's own split, and None is for such a run that has lost it.
+    """
+    if text is None:
+        split = config.split
+        if not (Path(split.partition).is_file() if split.partition else split.train):
+            return None
+        trained = choose_split(split.dataset, [], split, None).train
+        return Seen((Stage(split.dataset, sorted(trained), _held_out(trained, config), []),))
+    try:
+        return Seen(tuple(Stage(**stage) for stage in json.loads(text)))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} has a damaged record of its training subjects") from None
+
+
+def names_of(subjects: Iterable[str], labels: list[Label]) -> list[str]:
+    """The names that `labels` have for these subject ids."""
+    wanted = frozenset(subjects)
+    return sorted(name for name in {label.subject for label in labels} if subject_id(name) in wanted)

@@ -1,0 +1,141 @@
+"""The files that users name as outputs. Each replaces only an earlier file of its own kind, never an input.
+
+A kind is told by the file's content, since a suffix says little: masks and embeddings are both .npz.
+"""
+
+import csv
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from gaitformer.errors import InputError, needs_extra
+from gaitformer.files import replacing
+
+PLOT_MAKER = "GaitFormer plot"  # in a figure's metadata
+SUBMISSION_TABLE = "submission.csv"
+_MAX_TEXT_BYTES = 2**30
+_MATPLOTLIB_STARTS = (b"\x89PNG", b"%PDF-1.4\n%\xac\xdc \xab\xba", b"<?xml")
+
+
+class Kind(NamedTuple):
+    title: str
+    recognise: Callable[[Path], bool]
+
+
+def json_with(*keys: str) -> Callable[[Path], bool]:
+    def recognise(path: Path) -> bool:
+        try:
+            content = path.stat().st_size <= _MAX_TEXT_BYTES and json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            return False
+        return isinstance(content, dict) and content.keys() >= {"format_version", *keys}
+
+    return recognise
+
+
+def _csv_with(*columns: str) -> Callable[[Path], bool]:
+    def recognise(path: Path) -> bool:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return set(next(csv.reader([file.readline(2**12)]))) >= set(columns)
+
+    return recognise
+
+
+def _zip_members(path: Path) -> set[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return set(archive.namelist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return set()
+
+
+def holds_embeddings(path: Path) -> bool:
+    """From any model. A truncated .npz counts, so that reading it names the damage."""
+    if path.suffix.lower() != ".npz" or not path.is_file():
+        return False
+    return not (members := _zip_members(path)) or "embeddings.npy" in members
+
+
+def _is_embeddings(path: Path) -> bool:
+    return _zip_members(path) >= {"embeddings.npy", "subjects.npy", "sampling.npy", "format_version.npy"}
+
+
+def _is_exported_model(path: Path) -> bool:
+    with needs_extra("export"):
+        import onnx
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        return False
+    return {entry.key for entry in model.metadata_props} >= {"format_version", "weights", "sampling"}
+
+
+def _is_plot(path: Path) -> bool:
+    """A paper that includes a figure repeats its metadata, but does not start as Matplotlib's files do."""
+    content = path.read_bytes()
+    return content.startswith(_MATPLOTLIB_STARTS) and PLOT_MAKER.encode() in content
+
+
+EMBEDDINGS = Kind("an embeddings file of `embed` or `eval`", _is_embeddings)
+SCORES_JSON = Kind("a JSON result of `eval` or `score`", json_with("protocol"))
+SCORES_CSV = Kind("a CSV result of `eval` or `score`", _csv_with("protocol", "sampling", "test_subjects"))
+SUBMISSION = Kind("a GREW submission", lambda path: _zip_members(path) == {SUBMISSION_TABLE})
+ANSWERS = Kind("a result of `identify`", json_with("probes", "gallery", "threshold"))
+COMPLEXITY = Kind("a result of `complexity`", json_with("counts", "models"))
+ABLATION_JSON = Kind("a JSON result of `ablate`", json_with("config", "rank1"))
+ABLATION_CSV = Kind("a CSV result of `ablate`", _csv_with("variant", "probe", "deviation"))
+ABLATION_RECORD = Kind("the record of a variant of `ablate`", json_with("data", "config"))
+MODEL = Kind("a model that `export` wrote", _is_exported_model)
+PLOT = Kind("a figure that `plot` drew", _is_plot)
+
+
+def check_outputs(outputs: dict[Kind, Path | None], inputs: Iterable[Path | None] = ()) -> None:
+    """Refuse, before the work, what could not or must not be written after it. None is an unused option."""
+    taken = {_identity(path): "one of the inputs, so it is not overwritten" for path in inputs if path}
+    for kind, path in outputs.items():
+        if path and not _is_stream(path):
+            if problem := taken.get(identity := _identity(path)):
+                raise InputError(f"{path} is {problem}; each result needs a file of its own")
+            taken[identity] = "named for two results"
+            _check_replaceable(path, kind)
+
+
+@contextmanager
+def writing(path: Path, kind: Kind) -> Iterator[IO[bytes]]:
+    """The file to write an output into. It appears at `path` whole, or not at all."""
+    check_outputs({kind: path})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        yield file
+
+
+def write_output(path: Path, kind: Kind, content: bytes) -> None:
+    with writing(path, kind) as file:
+        file.write(content)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _identity(path: Path) -> object:
+    """Equal for all the names of one file."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else os.path.realpath(path)
+
+
+def _check_replaceable(path: Path, kind: Kind) -> None:
+    if path.exists():
+        if not path.is_file() or (path.stat().st_size and not kind.recognise(path)):
+            raise InputError(f"{path} exists and is not {kind.title}, so it is not overwritten")
+        if not os.access(path, os.W_OK):
+            raise InputError(f"{path} is write-protected, so it is not overwritten")
+    elif (target := Path(os.path.realpath(path))).is_symlink():
+        raise InputError(f"{target} is a loop of links")
+    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"{path} cannot be written: {folder} is not a folder that you can write to")
