@@ -61,9 +61,8 @@ def gather(
             if is_store(path):
                 sources.append(Store(path))
             else:
-                sources.append(
-                    tree := _find(path, archives, inputs, lambda x: progress(done[-1] + x), purpose)
-                )
+                tree = _find(path, archives, inputs, lambda found: progress(done[-1] + found), purpose)
+                sources.append(tree)
                 done.append(done[-1] + len(tree.walks))
         except (InputError, OSError) as error:
             inputs.skipped.append(str(error))
@@ -120,8 +119,8 @@ def _label(trees: list[Given], purpose: Purpose, inputs: Inputs) -> dict[Path, I
         ]
     )
     trees = [tree._replace(walks=[x for x in tree.walks if x.shown in kept]) for tree in trees]
-    items: dict[Path, Item] = {}
     trees = [tree for tree in trees if tree.walks]
+    items: dict[Path, Item] = {}
     for root, walks, labelling in label_paths(trees, purpose.subject_level, purpose.gallery):
         for walk, label in zip(walks, labelling.labels, strict=True):
             if label is None:

@@ -11,6 +11,7 @@ from gaitformer.data.splits import choose_split, shuffled, subjects_of
 from gaitformer.errors import InputError
 
 _SAMPLED_WALKS = 64
+_OWN = ("custom", "auto")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Stage:
 
     def could_be_in(self, dataset: str) -> bool:
         """Two public datasets share no people, but own data may be a copy of anything."""
-        return dataset == self.dataset or bool({dataset, self.dataset} & {"custom", "auto"})
+        return dataset == self.dataset or dataset in _OWN or self.dataset in _OWN
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class Seen:
     stages: tuple[Stage, ...] = ()  # the earliest first
 
     def among(self, dataset: str, labels: list[Label], held_out: bool = True) -> frozenset[str]:
-        """The ids of the subjects of `labels` whom the weights have seen, as far as their names tell."""
+        """The ids of the subjects of `labels` whom the weights have seen, as far as their names tell.
+
+        `held_out` says whether those count who were only validated on.
+        """
         present, found = subjects_of(labels), set[str]()
         for stage in reversed(self.stages):
             if stage.could_be_in(dataset):
@@ -51,7 +55,7 @@ class Seen:
         return Seen((*self.stages, Stage(dataset, sorted(subjects), held_out, keys)))
 
     def only_public(self) -> bool:
-        return not any(stage.could_be_in("") for stage in self.stages)
+        return all(stage.dataset not in _OWN for stage in self.stages)
 
     def to_text(self) -> str:
         return json.dumps(list(map(asdict, self.stages)))

@@ -95,9 +95,8 @@ class Store:
                     raise InputError(f"{self.where} has no subjects at --subject-level {subject_level}")
                 self.labels, self._spans = [x for x, _ in kept], [span for _, span in kept]
                 self.name, self.partition, self.split_given = name, None, False
-                return [f"  Left out {len(walks) - len(kept):,} sequences without a subject."] * (
-                    len(kept) < len(walks)
-                )
+                if lost := len(walks) - len(kept):
+                    return [f"  Left out {lost:,} sequences without a subject."]
         elif self.name == "custom" and "subject_level" not in self.manifest:
             check_named_as_people(self.where, walks)
             try:

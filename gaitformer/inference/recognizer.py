@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from itertools import count, groupby
+from itertools import compress, count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from gaitformer.console import counting, printable, some
 from gaitformer.data.archives import Archives
 from gaitformer.data.inputs import Inputs, Item, Purpose, from_memory, gather
-from gaitformer.data.labels import is_person
+from gaitformer.data.labels import is_person, people
 from gaitformer.data.paths import absolute, keep_apart
 from gaitformer.data.sampling import Sampling
 from gaitformer.data.sequence import Label, Sequence, subject_id
@@ -151,14 +151,15 @@ class Recognizer:
         self, groups: list[list[Any]], archives: Archives, purpose: Purpose
     ) -> tuple[list[_Part], Inputs | None]:
         """What is embedded already, and the rest if there is any."""
-        saved = [self._saved(x) for group in groups for x in group if _is_saved(x)]
-        saved = list({part.origins[0] or id(part): part for part in saved}.values())
+        given = [x for group in groups for x in group if _is_saved(x)]
+        parts = (self._saved(x, number) for number, x in enumerate(given, start=1))
+        saved = list({part.origins[0]: part for part in parts}.values())
         rest = [own for group in groups if (own := [x for x in group if not _is_saved(x)])]
         return saved, _collect(rest, archives, purpose) if rest or not saved else None
 
-    def _saved(self, given: Embeddings | PathLike) -> _Part:
+    def _saved(self, given: Embeddings | PathLike, number: int) -> _Part:
         if isinstance(given, Embeddings):
-            name, saved, origin = "a set of embeddings", given, ""
+            name, saved, origin = "a set of embeddings", given, str(Path.cwd() / f"embeddings {number}")
         else:
             name, saved, origin = str(given), read_embeddings(Path(given)), str(Path(given).resolve())
         check_origin(
@@ -213,13 +214,10 @@ class Recognizer:
                 f"Folders of one name in different places are taken for different people: {some(renamed)}. "
                 "If they are the same people, add --merge-people."
             )
-        first, *others = parts
-        if not others:
-            pairs = zip(apart, first.trained_on or (), strict=False)
-            trained_on = (
-                None if first.trained_on is None else sorted({x.subject for x, flag in pairs if flag})
-            )
-            return first.embeddings._replace(labels=apart, trained_on=trained_on)
+        if len(parts) == 1:
+            embeddings, _, flags = parts[0]
+            trained_on = None if flags is None else people(compress(apart, flags))
+            return embeddings._replace(labels=apart, trained_on=trained_on)
         sets, period = [part.embeddings for part in parts], self.config.model.period
         frames = [length for x in sets for length in x.frames or [period] * len(x.labels)]
         return Embeddings(

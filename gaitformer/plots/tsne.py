@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
+from gaitformer.data.labels import people as named_people
 from gaitformer.errors import InputError
 from gaitformer.evaluation.distances import part_distances
 from gaitformer.evaluation.embeddings_file import read_embeddings
@@ -21,7 +22,7 @@ def tsne(paths: list[Path], people: int, seed: int) -> Figure:
     if not 2 <= people <= MAX_PEOPLE or seed >= 2**32:
         raise InputError(f"--people must be from 2 to {MAX_PEOPLE}, and --seed below 2^32")
     files, rng = list(map(read_embeddings, paths)), np.random.default_rng(seed)
-    shared = sorted(set.intersection(*({label.subject for label in file.labels} for file in files)))
+    shared = sorted(set.intersection(*(set(named_people(file.labels)) for file in files)))
     if len(shared) < 2:
         raise InputError(f"t-SNE needs at least 2 subjects that are in every file, and found {len(shared)}")
     chosen = sorted(rng.permutation(shared)[:people].tolist())

@@ -124,11 +124,8 @@ def _claim(held: ExitStack, folder: Path, saved: Header | None, partition: Parti
     """Lock the folder until training ends, and make sure that no other job got there first."""
     if saved is None:
         check_unused(folder)
-        if (
-            partition
-            and (path := folder / PARTITION).exists()
-            and path.read_bytes() != partition_bytes(partition)
-        ):
+        path = folder / PARTITION
+        if partition and path.exists() and path.read_bytes() != partition_bytes(partition):
             raise InputError(
                 f"{path} is not this run's split, so it is not overwritten; choose another folder"
             )

@@ -204,6 +204,9 @@ def test_several_paths_are_people_or_folders_of_people(run, tiny_run, capsys):
         assert "--subject-level 0 if each of these is one person" in capsys.readouterr().err
         found = load(tiny_run).identify(walk(9), paths.split())
         assert found.people == ["bo", "north/ann", "south/ann"]
+    model = load(tiny_run)
+    found = model.identify(walk(9), [model.embed_labelled(site)[0] for site in ("north", "south")])
+    assert found.people == ["bo", "embeddings 1/ann", "embeddings 2/ann"]
 
 
 def test_frames_beside_the_people_s_folders_do_not_make_them_one_person(run):
