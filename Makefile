@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench wheels test-triton-3.6
+.PHONY: demo test lint bench wheels test-triton-3.6 test-lowest
 
 demo: $(READY)
 	$(BIN)/gaitformer demo
@@ -35,6 +35,11 @@ KERNEL_TESTS ?= tests/kernels
 test-triton-3.6: $(VENV)/triton-3.6/.installed
 	PYTHONPATH=$(abspath $(<D)) $(BIN)/pytest $(KERNEL_TESTS) -p no:cacheprovider
 
+# The tests on the lowest release of every dependency that pyproject.toml allows.
+LOWEST ?= $(VENV)/lowest
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest tests/ -p no:cacheprovider
+
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
@@ -42,4 +47,11 @@ $(READY): pyproject.toml setup.py
 
 $(VENV)/triton-3.6/.installed: $(READY)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) "triton==3.6.0" "numpy==2.3.*"
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml setup.py .ci/lowest.py
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) .ci/lowest.py >$(@D)/lowest.txt
+	$(@D)/bin/pip install --quiet --requirement $(@D)/lowest.txt
+	$(@D)/bin/pip install --quiet --no-build-isolation --constraint $(@D)/lowest.txt --editable ".[test]"
 	touch $@
