@@ -11,7 +11,8 @@ Frames = NDArray[np.uint8]
 ALIGNED_SHAPES = ((64, 64), (64, 44), (128, 128), (128, 88))
 BLANK_SUM = 10_000  # 39 white pixels are blank, and 40 are not
 _NEAR = np.ones((5, 5), np.uint8)
-_MOST = 0.75
+_MOST = 0.75  # of a walk's frames
+_AT_EACH_END = 0.07  # of an aligned body, in the top quarter of the frame and in the bottom one
 # As shares of an aligned frame's height:
 _SLACK = 3 / 64  # the body reaches into so many rows at the top and at the bottom
 _FILLED_ROWS = 0.85
@@ -36,16 +37,21 @@ def are_aligned(sample: list[Frames]) -> bool:
     """Whether the body spans the height and is centred, in frames of one size that are not blank."""
     height, width = sample[0].shape
     slack, off_centre, middle = max(1, round(_SLACK * height)), round(_OFF_CENTRE * height), width // 2
-    reaching = [frame for frame in sample if frame[:slack].max() > 63 and frame[-slack:].max() > 63]
-    if len(reaching) < _MOST * len(sample):
+    reaches = np.array([frame[:slack].max() > 63 and frame[-slack:].max() > 63 for frame in sample])
+    if reaches.mean() < 0.5:
         return False
-    lit = np.stack(reaching) > 63
+    lit = np.stack(sample) > 63
     columns = lit.sum(axis=1, dtype=np.int32).cumsum(axis=1)
-    centres = (2 * columns < columns[:, -1:]).sum(axis=1)
+    offsets = abs((2 * columns < columns[:, -1:]).sum(axis=1) - middle)
     # Specks can reach the top and the bottom too, but they leave rows without two pixels side by side.
-    body = lit[:, :, max(0, middle - height // 3) : middle + height // 3]
+    body = lit[reaches, :, max(0, middle - height // 3) : middle + height // 3]
     filled = (body[:, :, 1:] & body[:, :, :-1]).any(axis=2).sum(axis=1) >= _FILLED_ROWS * height
-    return bool((abs(centres - middle) <= off_centre).sum() >= _MOST * len(sample) and filled.mean() >= 0.5)
+    rows = body.sum(axis=2, dtype=np.int32)
+    ends = np.minimum(rows[:, : height // 4].sum(axis=1), rows[:, -height // 4 :].sum(axis=1))
+    filled &= ends >= _AT_EACH_END * rows.sum(axis=1)  # and a pole has too little of the mass
+    # Alignment without clean-up shrinks the body in some frames, but then it has centred them exactly.
+    centred = (reaches & (offsets <= off_centre)).mean() >= _MOST or (offsets <= 1).mean() >= 0.9
+    return bool(centred and filled.mean() >= 0.5)
 
 
 def align(frame: Frames) -> Frames | None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from gaitformer.data.alignment import ALIGNED_SHAPES
 from gaitformer.data.axes import in_time_order
 from gaitformer.data.files import DamagedFile, NotAWalk
 from gaitformer.data.images import MAX_SIDE, MIN_SIDE, check_sides, frame_levels, to_grey
@@ -81,8 +82,10 @@ def list_npz(content: bytes) -> dict[str, Callable[[], bytes]]:
     return {member.filename: partial(unpack, member) for member in members}
 
 
-def as_frames(array: NDArray[Any]) -> NDArray[np.uint8]:
+def as_frames(array: NDArray[Any], published: bool = False) -> NDArray[np.uint8]:
     """Masks of any numbers, with the axes in any order and perhaps one for channels -> uint8 [T, H, W]."""
+    if published and array.shape[1:] in ALIGNED_SHAPES and array.dtype == np.uint8:
+        return np.ascontiguousarray(array)
     if array.size == 0:
         return np.zeros((0, SIZE, SIZE), np.uint8)
     check_numbers(array)

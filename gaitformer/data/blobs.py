@@ -14,16 +14,20 @@ LIKE_A_PERSON = 0.4  # real silhouettes have a likeness of about 0.65
 
 _MAX_BLOBS = 64  # beyond these, a mask has only specks
 _MAX_FIGURES = 4
+_GLYPHS, _MIN_GLYPH_HEIGHT = 4, 6  # so many in a row, of so many pixels, are text
+_UPRIGHT = 1.3  # height over width
 _AREA_OF_A_BODY = 0.15  # times its height squared
 # How far a loose part may lie from the rest of the body:
 _REACH_BY_SIZE = 2  # times the square root of its own area
 _REACH_BY_HEIGHT = 0.2  # times the body's height
-_REACH_OF_A_NEIGHBOUR = 0.05  # the same, for something beside the body that is nearly as tall
+_REACH_OF_A_NEIGHBOUR = 0.05  # the same, for something too large to be a part of the body
 _SIDEWAYS = 1.3  # a gap to the side counts so much more than one above or below
 
 # A rough person, by half its width at each share of its height: head, neck, shoulders, hips, feet.
 _HALF_WIDTHS = np.interp(np.linspace(0, 1, SIZE), [0, 0.07, 0.14, 0.22, 0.5, 1], [2, 4, 3, 7, 7, 6])
 _PERSON = abs(np.arange(SIZE) - (SIZE - 1) / 2) <= _HALF_WIDTHS[:, None]
+_CROWN, _CHEST = np.linspace(0, 0.05, 4), np.linspace(0.22, 0.4, 7)  # rows, as shares of the height
+_CROWN_TO_CHEST = 0.7  # in width
 
 
 class Box(NamedTuple):
@@ -51,7 +55,7 @@ class Blob(NamedTuple):
 
 
 class Figure(NamedTuple):
-    blobs: list[Blob]  # the largest first
+    blobs: list[Blob]  # the weightiest first
     box: Box
     area: float
 
@@ -78,6 +82,16 @@ class Figure(NamedTuple):
             return 0.0
         return np.count_nonzero((aligned > 127) & _PERSON) / np.count_nonzero((aligned > 127) | _PERSON)
 
+    def has_head(self) -> bool:
+        widths, height = np.count_nonzero(self.drawn(), axis=1), self.box.height
+        crown, chest = (np.interp(height * x, range(height), widths).mean() for x in (_CROWN, _CHEST))
+        return bool(crown <= _CROWN_TO_CHEST * chest)
+
+
+def weight(shape: Blob | Figure) -> float:
+    """Its area, which counts for less where it is not upright, like a car or a shadow."""
+    return shape.area * min(1, shape.box.height / shape.box.width / _UPRIGHT) ** 2
+
 
 def figure_of(blobs: list[Blob]) -> Figure:
     if len(blobs) == 1:
@@ -87,7 +101,7 @@ def figure_of(blobs: list[Blob]) -> Figure:
 
 
 def blobs_in(frame: Frames) -> list[Blob]:
-    """The largest first."""
+    """The weightiest first."""
     outlines, family = cv2.findContours(frame, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
     parents = family[0, :, 3].tolist() if outlines else []
     outer = sorted((i for i, parent in enumerate(parents) if parent < 0), key=lambda i: -len(outlines[i]))
@@ -97,7 +111,7 @@ def blobs_in(frame: Frames) -> list[Blob]:
         if parent in areas:
             areas[parent] -= cv2.contourArea(hole) - len(hole) / 2 + 1
     blobs = [Blob(outlines[i], Box(*cv2.boundingRect(outlines[i])), area) for i, area in areas.items()]
-    return sorted(blobs, key=lambda blob: -blob.area)
+    return sorted(blobs, key=weight, reverse=True)
 
 
 def figures_in(frame: Frames) -> list[Figure]:
@@ -107,6 +121,7 @@ def figures_in(frame: Frames) -> list[Figure]:
 def gather(blobs: list[Blob]) -> list[Figure]:
     """The few largest figures. Each grows from the largest blob that is left, by what lies within reach."""
     figures: list[Figure] = []
+    blobs = _without_text(blobs)
     while blobs and len(figures) < _MAX_FIGURES:
         figure, blobs, tried = figure_of(blobs[:1]), blobs[1:], 0
         while blobs and tried < len(figure.blobs):
@@ -121,12 +136,28 @@ def gather(blobs: list[Blob]) -> list[Figure]:
     return figures
 
 
+def _without_text(blobs: list[Blob]) -> list[Blob]:
+    """The digits of a burnt-in clock are low blobs that begin and end in the same rows. Limbs never do."""
+    if len(blobs) <= _GLYPHS:
+        return blobs
+    low = max(blob.box.height for blob in blobs) / 3
+    glyphs = [blob.box for blob in blobs if _MIN_GLYPH_HEIGHT <= blob.box.height <= low]
+    for top, height in {(box.top, box.height) for box in glyphs}:
+        if sum(abs(box.top - top) <= 1 and abs(box.height - height) <= 1 for box in glyphs) >= _GLYPHS:
+            blobs = [x for x in blobs if not top - 2 <= x.box.top <= top + height + 2 - x.box.height]
+    return blobs
+
+
 def _reach(blob: Blob, anchor: Blob, figure: Figure) -> float:
     """A head or a bag may lie well apart from the body. A speck may not, and nor may a second person."""
-    height = max(figure.box.height, sqrt((figure.area + blob.area) / _AREA_OF_A_BODY))
-    shared_rows = min(-blob.box.gaps(figure.box)[1], blob.box.height)
-    share = _REACH_OF_A_NEIGHBOUR if shared_rows > 0.6 * height else _REACH_BY_HEIGHT
-    return min(_REACH_BY_SIZE * sqrt(min(blob.area, anchor.area)), share * height) + 0.5
+    height = max(figure.box.height, sqrt((figure.area + weight(blob)) / _AREA_OF_A_BODY))
+    shared_rows = min(-blob.box.gaps(figure.box)[1], blob.box.height, figure.box.height)
+    beside = shared_rows > 0.6 * figure.box.height and blob.area > figure.area / 4
+    too_large = beside or blob.box.width > 0.8 * height or blob.box.height > 1.2 * height
+    by_height = height * (_REACH_OF_A_NEIGHBOUR if too_large else _REACH_BY_HEIGHT)
+    by_size = _REACH_BY_SIZE * sqrt(min(blob.area, anchor.area))
+    # A hand within the body's rows cannot spoil its height, so it has the benefit of the doubt.
+    return min(by_size * (2 if shared_rows == blob.box.height else 1), by_height) + 0.5
 
 
 def _is_near(blob: Blob, anchor: Blob, reach: float) -> bool:

@@ -5,8 +5,9 @@ import numpy as np
 
 from gaitformer.data.alignment import Frames
 
-_MIN_PICTURE = 0.2  # of the frame's area; portrait video padded to landscape has 0.32
+_MIN_PICTURE = 0.2  # of the frame's area; portrait video that is padded to landscape has 0.32
 _SOLID = 0.75
+_STROKE = np.ones((5, 5), np.uint8)
 
 Region = tuple[slice, slice]
 
@@ -16,9 +17,12 @@ def inside_border(frame: Frames, level: int, tolerance: int) -> Region | None:
 
     The box around everything of another level has a solid rim if it is a picture, and not if it is a person.
     """
-    other = np.asarray(cv2.inRange(frame, np.array(level - tolerance), np.array(level + tolerance)))
-    left, top, width, height = cv2.boundingRect(cv2.bitwise_not(other, other))
-    if not _MIN_PICTURE * frame.size <= width * height < frame.size:
+    same = cv2.inRange(frame, np.array(level - tolerance), np.array(level + tolerance))
+    if frame.size - cv2.countNonZero(same) < _MIN_PICTURE * frame.size:
+        return None
+    other = cv2.morphologyEx(cv2.bitwise_not(same), cv2.MORPH_OPEN, _STROKE)  # text may lie on the border
+    left, top, width, height = cv2.boundingRect(other)
+    if not 0 < width * height < frame.size:
         return None
     region = np.s_[top : top + height, left : left + width]
     inner = other[region]

@@ -83,8 +83,8 @@ def judge(counts: Counts, sample: list[Frames], lossy: bool, aligned_size: bool)
         dark, grey, light = np.bincount(np.digitize(table, [64, 192]), counts, 3)
         if near < counts.sum() / 2 or (not aligned_size and grey > max(min(dark, light), counts.sum() / 100)):
             raise NotAWalk(f"is mostly grey, like a photograph: {NOT_SILHOUETTES}")
-    # The body is seldom at the picture's left and right edges.
-    inverted = bool((sides.mean() - low) * scale > 0.75 * 255)
+    # The body is seldom at the picture's left and right edges, and leaves much of even a tight crop free.
+    inverted = bool((sides.mean() - low) * scale > 0.75 * 255 and counts @ table > 0.4 * 255 * counts.sum())
     unchanged = (low, high, inverted) == (0, 255, False)
     return Levels(
         None if unchanged else 255 - table if inverted else table, two_valued, inverted, bordered=bordered

@@ -1,7 +1,6 @@
 """From the decoded frames of one walk to aligned ones: levels, then clean-up, then alignment."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import cv2
@@ -10,17 +9,14 @@ from numpy.typing import NDArray
 
 from gaitformer.data import alignment
 from gaitformer.data.alignment import ALIGNED_SHAPES, BLANK_SUM, Frames
-from gaitformer.data.blobs import blobs_in
-from gaitformer.data.borders import remove_border
+from gaitformer.data.cleaning import Masks, clean, roughness
 from gaitformer.data.clips import Clip
 from gaitformer.data.files import NotAWalk
 from gaitformer.data.images import NOT_SILHOUETTES
 from gaitformer.data.levels import Levels, judge
-from gaitformer.data.scenery import find_scenery, remove_scenery
 from gaitformer.data.sequence import SIZE, Drop
-from gaitformer.data.tracking import find_walker
 
-_NOISE = 0.3  # the share of pixels that differ from their neighbour; a mask has about 0.03
+_NOISE = 0.15  # in roughness
 
 
 class Method(NamedTuple):
@@ -54,16 +50,18 @@ def process(clip: Clip, method: Method) -> Reading:
     if fitted and levels.table is None and isinstance(array := clip.frames(), np.ndarray):
         return _fit_whole(array, clip.names)
 
-    def level(frame: Frames) -> Frames:
+    def to_mask(frame: Frames) -> Frames:
         frame = levels.apply(frame)
         if levels.two_valued or frame.shape in fitted:
             return frame
         return alignment.threshold(frame) if clip.lossy else alignment.remove_noise(frame)
 
-    if clip.sample:
-        _refuse_noise(alignment.threshold(levels.apply(clip.sample[len(clip.sample) // 2])))
-    cleaning = method.clean and not (method.published or aligned)
-    masks = _cleaned(clip, level) if cleaning else ((level(frame), False) for frame in clip.frames())
+    if clip.sample and roughness(levels.apply(clip.sample[len(clip.sample) // 2])) > _NOISE:
+        raise NotAWalk(f"is noise, without any solid shape: {NOT_SILHOUETTES}")
+    if method.clean and not (method.published or aligned):
+        masks = clean(clip, to_mask)
+    else:
+        masks = ((to_mask(frame), False) for frame in clip.frames())
     return _align(clip, masks, fitted)._replace(plain=not levels.labelled)
 
 
@@ -71,11 +69,6 @@ def _are_aligned(clip: Clip, levels: Levels, shape: tuple[int, ...]) -> bool:
     sample = [levels.apply(frame) for frame in clip.sample if frame.shape == shape]
     sample = [frame for frame in sample if not alignment.is_blank(frame)]
     return bool(sample) and not levels.bordered and alignment.are_aligned(sample)
-
-
-def _refuse_noise(mask: Frames) -> None:
-    if np.count_nonzero(mask[:, 1:] != mask[:, :-1]) > _NOISE * mask.size:
-        raise NotAWalk(f"is noise, without any solid shape: {NOT_SILHOUETTES}")
 
 
 def _fit_whole(array: Frames, names: list[str]) -> Reading:
@@ -86,26 +79,7 @@ def _fit_whole(array: Frames, names: list[str]) -> Reading:
     return Reading(alignment.fit(array)[kept], kept - kept[:1], drops)
 
 
-def _cleaned(clip: Clip, level: Callable[[Frames], Frames]) -> Iterator[tuple[Frames | None, bool]]:
-    """Each mask with only the walker in it (None if the walker is not there), and whether it has changed."""
-    one_size = len(set(clip.shapes)) == 1
-    scenery = find_scenery([remove_border(level(frame)) for frame in clip.sample]) if one_size else None
-
-    def foreground(mask: Frames) -> Frames:
-        mask = remove_border(mask)
-        return mask if scenery is None else remove_scenery(mask, scenery)
-
-    blobs = [blobs_in(foreground(level(frame))) for frame in clip.frames()]
-    walkers = find_walker(blobs, clip.shapes)
-    for mask, own, walker in zip(map(level, clip.frames()), blobs, walkers, strict=True):
-        if walker is None:
-            yield mask if alignment.is_blank(mask) else None, False
-            continue
-        alone = foreground(mask) if len(walker.blobs) == len(own) else walker.cut_from(foreground(mask))
-        yield alone, alone is not mask and cv2.countNonZero(alone) < cv2.countNonZero(mask)
-
-
-def _align(clip: Clip, masks: Iterable[tuple[Frames | None, bool]], fitted: tuple) -> Reading:
+def _align(clip: Clip, masks: Masks, fitted: tuple) -> Reading:
     """Masks with a shape in `fitted` are aligned already."""
     results = np.empty((len(clip.names), SIZE, SIZE), np.uint8)
     kept, drops, cleaned = list[int](), list(clip.drops), 0

@@ -29,6 +29,7 @@ from gaitformer.data.numbering import check_frame_count
 from gaitformer.data.pickles import unpickle_array
 from gaitformer.data.pipeline import Method, Reading, process
 from gaitformer.data.sequence import Label, Sequence
+from gaitformer.data.values import are_logits
 from gaitformer.data.videos import decode_video
 from gaitformer.errors import InputError
 
@@ -146,6 +147,6 @@ def _read_walk(where: str, file: File, method: Method) -> Reading:
 
 
 def _read_array(name: str, array: NDArray[Any], method: Method) -> Reading:
-    reading = process(clips.from_array(name, as_frames(array)), method)
-    has_channels = sum(side > 1 for side in array.shape) > 3
-    return reading._replace(plain=reading.plain and not has_channels and array.dtype.kind != "f")
+    reading = process(clips.from_array(name, as_frames(array, method.published)), method)
+    scores = array.size > 0 and (array.squeeze().ndim > 3 or are_logits(array))
+    return reading._replace(plain=reading.plain and not scores)

@@ -7,7 +7,8 @@ from gaitformer.data.alignment import Frames
 from gaitformer.data.blobs import LIKE_A_PERSON, Figure, figures_in
 
 _MIN_FRAMES = 4
-_STILL = 0.9  # the share of the frames in which a still pixel is white, and of such pixels in a still figure
+_STILL = 0.9  # the share of the frames in which a still pixel is white
+_RIGID = 0.96  # the share of still pixels in scenery whose edge flickers
 _MEND = np.ones((5, 5), np.uint8)
 
 
@@ -25,10 +26,13 @@ def find_scenery(sample: list[Frames]) -> Frames | None:
     if not (still := lit >= _STILL * len(sample)).any():
         return None
     height, width = still.shape
-    lines = still & still.all(axis=1, keepdims=True) & (width >= height)  # a tight crop is narrower
+    lines = (
+        still & (still.mean(axis=1, keepdims=True) >= 0.95) & (width >= height)
+    )  # a tight crop is narrower
 
     def moves(figure: Figure) -> bool:
-        return bool(still[figure.box.region][figure.drawn() > 0].mean() < _STILL)
+        share = float(still[figure.box.region][figure.drawn() > 0].mean())
+        return share < _RIGID or (share < 1 and figure.has_head() and figure.likeness() >= LIKE_A_PERSON)
 
     apart = np.zeros_like(lit)
     for frame in sample:

@@ -5,16 +5,15 @@ from statistics import median
 
 import numpy as np
 
-from gaitformer.data.blobs import Blob, Figure, gather
+from gaitformer.data.blobs import Blob, Figure, figure_of, gather, weight
 from gaitformer.errors import InputError
 
 _MIN_HEIGHT = 0.3  # of the usual largest figure: anything lower is no walker
-_UPRIGHT = 1.3  # a figure with less height to its width counts for less
 _MAX_GROWTH = log(2)  # of a track's weight from one frame to the next
 _MAX_PAUSE = 15  # frames
 _RIVAL = 0.8  # a second track with this share of the walker's weight could be the walker too
 _NEIGHBOURS = 4  # the frames on each side that give the walker's usual height
-_TOO_TALL = 1.04
+_STEADY = 1.04  # the height stays within this factor of the usual one
 
 Track = dict[int, Figure]  # by the index of the frame
 Shape = tuple[int, ...]
@@ -26,23 +25,21 @@ def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | N
     if not any(figures):
         return [None] * len(blobs)
     if len(set(shapes)) > 1:  # crops: neither places nor sizes can be compared between frames
-        return [max(own, key=_weight, default=None) for own in figures]
-    lowest = _MIN_HEIGHT * np.percentile([max(own, key=_weight).box.height for own in figures if own], 75)
+        return [max(own, key=weight, default=None) for own in figures]
+    lowest = _MIN_HEIGHT * np.percentile([max(own, key=weight).box.height for own in figures if own], 75)
     walker = _choose([[figure for figure in own if figure.box.height >= lowest] for own in figures])
     _add_glimpses(walker, figures, lowest)
-    walker = _without_tall_outliers(_without_clutter(walker, blobs, shapes[0]))
-    return [walker.get(index) for index in range(len(blobs))]
-
-
-def _weight(figure: Figure) -> float:
-    return figure.area * min(1, figure.box.height / figure.box.width / _UPRIGHT) ** 2
+    walker = _without_clutter(walker, blobs, shapes[0])
+    return [
+        _of_usual_height(walker, index, own) if index in walker else None for index, own in enumerate(blobs)
+    ]
 
 
 def _distance(a: Figure, b: Figure) -> float:
     """In heights, with a change of size counted in."""
     across = a.box.left - b.box.left + (a.box.width - b.box.width) / 2
     moved = hypot(across, a.box.top - b.box.top) / max(a.box.height, b.box.height)
-    return moved + 2 * abs(log(_weight(a) / _weight(b)))
+    return moved + 2 * abs(log(weight(a) / weight(b)))
 
 
 def _link(figures: list[list[Figure]]) -> list[Track]:
@@ -55,7 +52,7 @@ def _link(figures: list[list[Figure]]) -> list[Track]:
             (_distance(figure, tracks[track][end]), track, number)
             for track, end in ends.items()
             for number, figure in enumerate(own)
-            if abs(log(_weight(figure) / _weight(tracks[track][end]))) <= _MAX_GROWTH
+            if abs(log(weight(figure) / weight(tracks[track][end]))) <= _MAX_GROWTH
         )
         free = dict(enumerate(own))
         for _, track, number in pairs:
@@ -71,12 +68,12 @@ def _choose(figures: list[list[Figure]]) -> Track:
     """The weightiest track, continued by those that are never seen together with it for long."""
     if all(len(own) <= 1 for own in figures):
         return {index: own[0] for index, own in enumerate(figures) if own}
-    first, *others = sorted(_link(figures), key=lambda track: -sum(_weight(x) ** 2 for x in track.values()))
+    first, *others = sorted(_link(figures), key=lambda track: -sum(weight(x) ** 2 for x in track.values()))
     walker = dict(first)
     for track in others:
         together = track.keys() & first.keys()
         if 2 * len(together) > len(first) and (
-            median(_weight(track[index]) / _weight(first[index]) for index in together) >= _RIVAL
+            median(weight(track[index]) / weight(first[index]) for index in together) >= _RIVAL
         ):
             raise InputError(
                 "shows two figures of about the same size, so it is unclear which is the walker; "
@@ -118,26 +115,37 @@ def _without_clutter(walker: Track, blobs: list[list[Blob]], shape: Shape) -> Tr
     return walker | loose
 
 
-def _without_tall_outliers(walker: Track) -> Track:
-    """Drop loose parts that make the walker taller than in the frames around, as a speck overhead does."""
-    result = dict(walker)
-    for index, figure in walker.items():
-        if len(figure.blobs) == 1:
-            continue
-        around = range(index - _NEIGHBOURS, index + _NEIGHBOURS + 1)
-        usual = median(walker[other].box.height for other in around if other in walker)
-        parts = list(figure.blobs)
-        while figure.box.height > _TOO_TALL * usual and len(parts) > 1:
-            top, bottom = figure.box.top, figure.box.top + figure.box.height
-            outermost = [
-                number
-                for number, (_, box, _) in enumerate(parts)
-                if number and (box.top == top or box.top + box.height == bottom)
-            ]
-            if not outermost:
-                break
-            parts.pop(min(outermost, key=lambda number: parts[number].area))
-            figure = gather(parts)[0]
-            if usual / _TOO_TALL <= figure.box.height <= _TOO_TALL * usual:
-                result[index] = figure
-    return result
+def _of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
+    """The walker in one frame, with other loose parts if those give the height of the frames around."""
+    figure = walker[index]
+    if len(blobs) == 1:
+        return figure
+    around = range(index - _NEIGHBOURS, index + _NEIGHBOURS + 1)
+    usual = median(walker[other].box.height for other in around if other in walker)
+    if figure.box.height < usual / _STEADY:
+        return _completed(figure, blobs, usual)
+    return _trimmed(figure, usual)
+
+
+def _completed(figure: Figure, blobs: list[Blob], usual: float) -> Figure:
+    """Add what lies far above or below, as when a jacket has the colour of the background."""
+    taken = set(map(id, figure.blobs))
+    for other in gather([blob for blob in blobs if id(blob) not in taken]):
+        whole = figure_of([*figure.blobs, *other.blobs])
+        in_line = other.box.gaps(figure.box)[0] < 0 and other.area >= figure.area / 200
+        if in_line and abs(whole.box.height - usual) < (usual - figure.box.height) / 3:
+            return whole
+    return figure
+
+
+def _trimmed(figure: Figure, usual: float) -> Figure:
+    """Drop the loose parts that make it too tall, as a speck just overhead does."""
+    trimmed = figure
+    while trimmed.box.height > _STEADY * usual:
+        top, bottom = trimmed.box.top, trimmed.box.top + trimmed.box.height
+        outermost = [x for x in trimmed.blobs[1:] if x.box.top == top or x.box.top + x.box.height == bottom]
+        if not outermost:
+            return figure
+        smallest = min(outermost, key=lambda blob: blob.area)
+        trimmed = gather([blob for blob in trimmed.blobs if blob is not smallest])[0]
+    return trimmed if trimmed.box.height >= usual / _STEADY else figure

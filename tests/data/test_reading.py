@@ -1,6 +1,5 @@
 """One sequence: every ordinary way to save it gives the clean result, or a message that names the cause."""
 
-import io
 import pickle
 import struct
 import zlib
@@ -13,6 +12,7 @@ from gaitformer import read_sequence
 from gaitformer.data import clips, numbering
 from gaitformer.data.alignment import align
 from gaitformer.errors import InputError
+from tests.data.saving import npy, photograph
 from tests.datasets import as_images, encode, raw_walk, walk, write_files
 
 RAW = raw_walk(1, size=(240, 320))
@@ -80,12 +80,6 @@ def test_every_kind_of_image_gives_the_clean_frames(tmp_path, form):
     sequence = read(tmp_path / "a walk 歩", list(map(FORMS[form], RAW)), f"кадр {{}}.{suffix}")
     np.testing.assert_array_equal(sequence.frames, CLEAN, strict=True)
     assert sequence.frame_numbers.tolist() == list(range(6))
-
-
-def npy(array):
-    content = io.BytesIO()
-    np.save(content, array)
-    return content.getvalue()
 
 
 SQUARE = np.pad(255 * (walk(1) > 127).astype(np.uint8), ((0, 0), (0, 0), (10, 10)))
@@ -200,11 +194,6 @@ def test_damaged_files_are_skipped_and_named_and_stray_ones_ignored(tmp_path):
         "3.png: truncated or not an image",
         "4.png: under 4 pixels wide or high",
     ]
-
-
-def photograph(channels):
-    coarse = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize((320, 240), Image.Resampling.BICUBIC).convert(channels)
 
 
 def claiming(side):

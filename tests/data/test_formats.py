@@ -1,0 +1,265 @@
+"""A walk as label maps, as scores, with its axes in any order, or in one file, gives the clean frames."""
+
+import pickle
+import sys
+from itertools import permutations
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from gaitformer import read_sequence
+from gaitformer.data import arrays, clips, numbering
+from gaitformer.data.choosing import SPARE, sort_names
+from gaitformer.data.files import DamagedFile, NotAWalk, is_data, list_files
+from gaitformer.data.reading import read_array, read_files
+from gaitformer.errors import GaitFormerError, InputError
+from tests.data.saving import npy, npz, pages, photograph, video
+from tests.data.spoiling import overlap, plainly_aligned
+from tests.datasets import as_images, encode, raw_walk, walk, write_files
+
+RAW = raw_walk(1, 0, "090", 12, size=(160, 208))
+BODY = RAW > 0
+CLEAN = plainly_aligned(RAW)
+NOISE = np.random.default_rng(0).uniform(-1, 1, RAW.shape)
+PARTS = (BODY * (np.arange(160)[:, None] // 10 - 3)).astype(np.uint8)  # 1 to 8
+OUTLINE = np.stack([cv2.dilate(mask, np.ones((5, 5), np.uint8)) for mask in RAW]) & ~RAW
+LOGITS = np.where(BODY, 5, -5) + 4 * NOISE
+POSES = np.random.default_rng(0).uniform(0, 200, (12, 17, 3)).astype(np.float32)
+
+
+def read(folder, name, content):
+    return read_sequence(write_files(folder, {name: content}) / name)
+
+
+def in_colours(labels):
+    image = Image.fromarray(labels)
+    image.putpalette([0, 0, 0, *np.random.default_rng(1).integers(40, 256, 255 * 3).tolist()])
+    return image
+
+
+LABELS = {
+    "body parts": PARTS,
+    "body parts, spread out": PARTS * 30,
+    "a small part in a low label": np.where(PARTS == 1, 40, RAW).astype(np.uint8),
+    "body parts on a background of 255": np.where(BODY, PARTS, 255).astype(np.uint8),
+    "void outline": BODY * np.uint8(15) | OUTLINE,
+    "body parts and a void outline": PARTS | OUTLINE,
+    "a background subtractor's shadow": RAW | (np.roll(RAW, (8, 14), axis=(1, 2)) >> 1),
+}
+
+
+@pytest.mark.parametrize("form", LABELS)
+def test_label_maps(tmp_path, form):
+    np.testing.assert_array_equal(read(tmp_path, "a.npy", npy(LABELS[form])).frames, CLEAN)
+    np.testing.assert_array_equal(
+        read_sequence(write_files(tmp_path / "b", as_images(".", LABELS[form]))).frames, CLEAN
+    )
+
+
+@pytest.mark.parametrize("mode", ["P", "RGB"])
+def test_label_maps_in_colours(tmp_path, mode):
+    files = as_images(".", [in_colours(labels).convert(mode) for labels in PARTS])
+    np.testing.assert_array_equal(read_sequence(write_files(tmp_path, files)).frames, CLEAN)
+
+
+ARRAYS = {
+    "logits": LOGITS.astype(np.float16),
+    "lopsided logits": np.where(BODY, 1.5, -20) + NOISE,
+    "logits as integers": (LOGITS * 10).astype(np.int8),
+    "-1 and 1": np.where(BODY, 1, -1),
+    "probabilities": 1 / (1 + np.exp(-np.where(BODY, 20, -5) - NOISE)),
+    "0 and 1 with noise below 0": np.where(BODY, 1, NOISE / 50),
+    "labels as floats": PARTS.astype(np.float32),
+    "labels from -1": PARTS.astype(np.int16) - 1,
+    "wide labels": PARTS.astype(np.int32) * 1000,
+    "a channel axis": RAW[:, None],
+    "a batch axis too": RAW[None, :, None],
+    "two channels of logits": np.stack([3 - LOGITS, 3 + LOGITS], axis=1),
+    "two channels, last": np.stack([~BODY, BODY], axis=-1),
+    "two channels, first": np.stack([1.0 - BODY, BODY]),
+    "RGB": np.stack([RAW, RAW, RAW], axis=-1),
+    "green": np.stack([0 * RAW, RAW, 0 * RAW], axis=1),
+    "MATLAB's video": RAW.transpose(1, 2, 0)[:, :, None].repeat(3, axis=2),
+    "a score for each part": np.eye(9, dtype=np.float16)[PARTS].transpose(0, 3, 1, 2) * 6 - 3,
+}
+
+
+@pytest.mark.parametrize("form", ARRAYS)
+def test_arrays_of_labels_scores_and_channels(tmp_path, form):
+    np.testing.assert_array_equal(read_array(ARRAYS[form], "walk").frames, CLEAN)
+    np.testing.assert_array_equal(read(tmp_path, "a.pkl", pickle.dumps(ARRAYS[form])).frames, CLEAN)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+@pytest.mark.parametrize(
+    "masks",
+    [RAW, walk(2, 0, "054", 30), np.pad(walk(3, 0, "000", 40), ((0, 0), (9, 20), (30, 20)))],
+    ids=["across", "aligned", "from the front"],
+)
+def test_the_axes_may_come_in_any_order(masks, order):
+    np.testing.assert_array_equal(
+        read_array(masks.transpose(order), "walk").frames, read_array(masks, "").frames
+    )
+
+
+def test_time_may_be_last_where_the_shape_is_that_of_aligned_frames():
+    frames = np.pad(walk(2, 0, "090", 64), ((0, 0), (0, 0), (10, 10)))
+    for array in (frames, frames.transpose(1, 2, 0)):
+        np.testing.assert_array_equal(read_array(array, "walk").frames, frames)
+
+
+ONE_FILE = {
+    "masks.npz": lambda: npz(masks=RAW),
+    "with poses.NPZ": lambda: npz(poses=POSES, fps=25, names=np.array([{}]), parts=PARTS, sils=BODY),
+    "an array a frame.npz": lambda: npz(**{f"arr_{number}": mask for number, mask in enumerate(RAW)}),
+    "animated.gif": lambda: pages("GIF", RAW, duration=40),
+    "animated.png": lambda: pages("PNG", RAW, duration=33),
+    "animated.webp": lambda: pages("WEBP", RAW, lossless=True),
+    "lossy.webp": lambda: pages("WEBP", RAW, quality=70),
+    "pages.tif": lambda: pages("TIFF", RAW, compression="tiff_deflate"),
+    "masks.mp4": lambda: video("mp4", "mpeg4", RAW),
+    "h264.mov": lambda: video("mov", "libx264", RAW),
+    "uncompressed.avi": lambda: video("avi", "rawvideo", RAW, pixels="bgr24"),
+    "black on white.mkv": lambda: video("matroska", "ffv1", 255 - RAW),
+}
+
+
+@pytest.mark.parametrize("name", ONE_FILE)
+def test_a_walk_in_one_file(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(clips, "_HELD_BYTES", RAW[0].nbytes)  # so that most frames are decoded again
+    sequence = read(tmp_path, name, ONE_FILE[name]())
+    assert overlap(sequence.frames, CLEAN) >= (0.98 if name.endswith(("lossy.webp", "mp4", "mov")) else 1)
+    assert sequence.frame_numbers.tolist() == list(range(12))
+    np.testing.assert_array_equal(read_sequence(tmp_path).frames, sequence.frames)
+
+
+def test_gaps_in_a_video_or_an_animation_stay(tmp_path):
+    times = [0, 1, 2, 3, 6, 7, 8, 9, 10, 11, 13, 14]
+    assert read(tmp_path, "a.mp4", video("mp4", "mpeg4", RAW, times=times)).frame_numbers.tolist() == times
+    blanked = RAW * ~np.isin(np.arange(12), [4, 5, 6])[:, None, None]  # a GIF shows these as one
+    assert read(tmp_path, "a.gif", pages("GIF", blanked, duration=40)).frame_numbers.tolist() == [
+        0,
+        1,
+        2,
+        3,
+        *range(7, 12),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "save"),
+    [
+        ("webp", lambda mask: encode(mask, "WEBP", lossless=True)),
+        ("gif", lambda mask: encode(mask, "GIF")),
+        ("ppm", lambda mask: encode(np.dstack([mask] * 3), "PPM")),
+        ("tif", lambda mask: encode(np.where(mask, 0.4, -7).astype(np.float32), "TIFF")),
+        ("npy", lambda mask: npy(mask[None] > 0)),
+    ],
+)
+def test_a_file_for_each_frame(tmp_path, suffix, save):
+    files = {f"{number}.{suffix}": save(mask) for number, mask in enumerate(RAW)}
+    np.testing.assert_array_equal(read_sequence(write_files(tmp_path, files)).frames, CLEAN)
+
+
+FOOTAGE = np.stack([np.asarray(photograph("L"))] * 30)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind", "message"),
+    [
+        ("a.mp4", lambda: video("mp4", "mpeg4", FOOTAGE), NotAWalk, "a.mp4: is footage"),
+        ("a.mkv", lambda: video("matroska", "ffv1", FOOTAGE[:2]), NotAWalk, "is footage"),
+        ("a.gif", lambda: pages("GIF", [FOOTAGE[0], 255 - FOOTAGE[0]]), NotAWalk, "like a photograph"),
+        ("a.npy", lambda: npy(np.stack([np.asarray(photograph("RGB"))] * 6)), NotAWalk, "colour picture"),
+        ("a.npz", lambda: npz(embeddings=LOGITS, subjects=["a"] * 12), NotAWalk, "a.npz: holds embeddings"),
+        ("a.npz", lambda: npz(poses=POSES), NotAWalk, r"a.npz/poses.npy: has shape \[12, 17, 3\]"),
+        ("a.npy", lambda: npy(NOISE), NotAWalk, "not silhouettes"),
+        ("a.npy", lambda: npy(NOISE > 0), NotAWalk, "is noise"),
+        ("a.npz", lambda: npz(a=RAW, b=RAW[::-1]), InputError, "a.npz: a.npy, b.npy each hold silhouettes"),
+        ("a.npz", lambda: npz(masks=RAW)[:-40], DamagedFile, "a.npz: truncated"),
+        ("a.mp4", lambda: video("mp4", "mpeg4", RAW)[:-400], DamagedFile, "a.mp4: truncated"),
+        ("a.avi", lambda: video("avi", "rawvideo", RAW)[:300_000], DamagedFile, "a.avi: truncated"),
+        ("a.mkv", lambda: video("matroska", "rawvideo", RAW)[:300_000], DamagedFile, "a.mkv: truncated"),
+        ("a.mp4", lambda: b"", DamagedFile, "a.mp4: empty"),
+        ("a.gif", lambda: pages("GIF", RAW)[:-300], DamagedFile, "a.gif: truncated"),
+        ("1.png", lambda: encode(RAW[0]), InputError, "1.png is a single picture"),
+        ("a.xyz", lambda: b"", InputError, ".xyz is not a supported format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_no_walk_is_named(tmp_path, name, content, kind, message):
+    with pytest.raises(kind, match=message):
+        read(tmp_path, name, content())
+
+
+def test_a_playlist_named_as_a_video_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"other.avi": video("avi", "mpeg4", RAW)}))
+    with pytest.raises(DamagedFile, match="not a video"):
+        read(tmp_path, "a.mp4", b"ffconcat version 1.0\nfile other.avi\n")
+
+
+def test_without_pyav_the_extra_is_named(tmp_path, monkeypatch):
+    write_files(tmp_path, as_images(".", RAW) | {"a.mp4": video("mp4", "mpeg4", RAW)})
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(GaitFormerError, match=r'needs av: .*"\.\[video\]"'):
+        read_sequence(tmp_path / "a.mp4")
+    np.testing.assert_array_equal(read_sequence(tmp_path).frames, CLEAN)
+
+
+@pytest.mark.parametrize("name", ["masks.npz", "animated.gif", "masks.mp4", "black on white.mkv"])
+def test_limits_hold_within_one_file(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(numbering, "MAX_FRAMES", 11)
+    monkeypatch.setattr(arrays, "MAX_UNPACKED_BYTES", RAW.nbytes)
+    with pytest.raises(InputError, match="the limit of"):
+        read(tmp_path, name, ONE_FILE[name]())
+
+
+BESIDE = {
+    "0_pose.pkl": pickle.dumps(POSES),
+    "0_empty_pose.pkl": pickle.dumps(np.zeros((12, 17, 4), np.float32)),
+    "0_heatmap.pkl": pickle.dumps(np.stack([0 * LOGITS, LOGITS[::-1]], axis=1).astype(np.float16)),
+    "0_parsing.pkl": pickle.dumps(PARTS[::-1]),
+    "0_ratios.pkl": pickle.dumps([0.5] * 12),
+    "0_rgb.npy": npy(np.stack([np.asarray(photograph("RGB"))] * 6)),
+    "preview.gif": pages("GIF", RAW[::-1]),
+    "source.mp4": b"not looked at",
+}
+
+
+@pytest.mark.parametrize("silhouettes", [RAW, RAW / 255], ids=["uint8", "floats"])
+def test_the_silhouettes_are_chosen_among_a_walk_s_files(tmp_path, silhouettes):
+    write_files(
+        tmp_path, BESIDE | {"1.pkl": pickle.dumps(silhouettes), "2.pkl": b"\x80"} | as_images(".", RAW[:5])
+    )
+    reading = read_files("walk", list_files(tmp_path, is_data))
+    np.testing.assert_array_equal(reading.frames, CLEAN)
+    assert {drop.path: drop.what for drop in reading.drops} == dict.fromkeys([*BESIDE, "*"], SPARE) | {
+        "2.pkl": "file"
+    }
+
+
+def test_frames_win_over_poses_and_previews(tmp_path):
+    files = {name: BESIDE[name] for name in ("0_pose.pkl", "preview.gif", "source.mp4")}
+    np.testing.assert_array_equal(
+        read_sequence(write_files(tmp_path, files | as_images(".", RAW))).frames, CLEAN
+    )
+
+
+def test_a_tie_is_named(tmp_path):
+    write_files(tmp_path, BESIDE | {"1_sil.pkl": pickle.dumps(RAW), "2_aligned.pkl": pickle.dumps(CLEAN)})
+    with pytest.raises(InputError, match=r": 1_sil.pkl, 2_aligned.pkl each hold silhouettes"):
+        read_sequence(tmp_path)
+
+
+def test_only_their_content_tells_frames_from_walks():
+    frames = {f"{n}.tif": encode(RAW[n], "TIFF") for n in range(6)} | {
+        f"{n}.npy": npy(RAW[n]) for n in range(2)
+    }
+    walks = {f"{n}.gif": pages("GIF", RAW) for n in range(6)} | {
+        "a.png": pages("PNG", RAW),
+        "a.mp4": b"",
+        "a.pkl": b"",
+    }
+    assert sort_names([*walks, *frames], (frames | walks).__getitem__) == (sorted(frames), sorted(walks))
