@@ -7,6 +7,6 @@ setup(
     package_dir={"gaitformer": "gaitformer", "gait_kernels": "kernels/gait_kernels"},
     package_data={
         "gaitformer": ["configs/*.yaml", "ablation/grids/*.yaml", "py.typed"],
-        "gait_kernels": ["py.typed"],
+        "gait_kernels": ["py.typed", "tuned.json"],
     },
 )

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 GPU = torch.cuda.is_available()
 TRITON = find_spec("triton") is not None
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # bench/gpu.py runs the kernel tests without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+    settings.load_profile("seeded")
 
 if TRITON and not GPU:
     # Triton reads this when it, or a kernel, is first imported.

@@ -1,9 +1,6 @@
-import re
+"""Each function imports what it needs, so that the kernel tests run with torch, triton and pytest alone."""
 
-from gaitformer.cli.main import main
-from gaitformer.configs.files import load_config
-from gaitformer.configs.schema import subject_numbers
-from gaitformer.data.datasets import open_dataset
+import re
 
 TINY_SETTINGS = {
     "steps": "4",
@@ -33,11 +30,16 @@ SHRINK = [
 
 def tiny_config(**overrides):
     """Settings that fit the `walkers` fixture. Write `model__tokens=2` for model.tokens."""
+    from gaitformer.configs.files import load_config
+
     extra = {name.replace("__", "."): str(value) for name, value in overrides.items()}
     return load_config("demo", TINY_SETTINGS | extra)
 
 
 def read_subjects(root, subjects):
+    from gaitformer.configs.schema import subject_numbers
+    from gaitformer.data.datasets import open_dataset
+
     wanted = subject_numbers(subjects)
     with open_dataset(root) as dataset:
         return dataset.read(
@@ -46,6 +48,8 @@ def read_subjects(root, subjects):
 
 
 def gaitformer(*arguments):
+    from gaitformer.cli.main import main
+
     try:
         return main(list(map(str, arguments)))
     except SystemExit as stop:

@@ -1,9 +1,20 @@
 """Multi-head cross-attention from a few tokens to the frames, as the paper writes it."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gait_kernels.clips import valid_steps
+
+MAX_SDPA_BATCH = 2**15  # on a GPU, SDPA puts its batch on a grid axis that stops at 65,535
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if not statically_known_true(q.shape[0] > MAX_SDPA_BATCH):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    groups = [x.split(MAX_SDPA_BATCH) for x in (q, k, v, mask) if x is not None]
+    return torch.cat([F.scaled_dot_product_attention(*group) for group in zip(*groups, strict=True)])
 
 
 class CrossAttention(nn.Module):
@@ -25,7 +36,7 @@ class CrossAttention(nn.Module):
         mask = None
         if lengths is not None:
             mask = valid_steps(lengths, steps).repeat_interleave(parts, dim=0)[:, None, None]
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+        mixed = _attend(q, k, v, mask)
         return self.out(mixed.transpose(1, 2).reshape(tokens.shape))
 
     def weights(self, tokens: Tensor, frames: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 
 _TRITON_INSTALLED = find_spec("triton") is not None
 _TRITON_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Compute capabilities. Before 8.0, `tl.dot` uses no tensor cores, spills, and overflows a T4's shared memory.
+_OLDEST, _OLDEST_FOR_PRODUCTS = 70, 80
 _forced: bool | None = None
 
 
@@ -36,27 +38,55 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def uses_triton(device: torch.device) -> bool:
-    """Whether tensors on `device` go through the Triton kernels."""
-    runs_there = device.type == "cuda" or (device.type == "cpu" and interpreting())
-    return _TRITON_INSTALLED and (runs_there if _forced is None else _forced)
+def compute_capability(device: torch.device) -> int | None:
+    """An NVIDIA card's, such as 75 for a T4. None for any other device."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return 10 * properties.major + properties.minor
+
+
+def uses_triton(device: torch.device, products: bool = False) -> bool:
+    """Whether tensors on `device` go through the Triton kernels, or through those with matrix `products`."""
+    if not _TRITON_INSTALLED or _forced is not None:
+        return _TRITON_INSTALLED and bool(_forced)
+    if (capability := compute_capability(device)) is not None:
+        return capability >= (_OLDEST_FOR_PRODUCTS if products else _OLDEST)
+    return device.type == "cuda" or (device.type == "cpu" and interpreting())
 
 
 def describe_backend(device: torch.device) -> str:
     """Say what runs the operations on `device`, and why if it is not compiled Triton."""
+    if _forced is False:
+        return "PyTorch operations (Triton is switched off)"
+    if not _TRITON_INSTALLED:
+        return "PyTorch operations (triton is not installed)"
+    capability = compute_capability(device)
     if not uses_triton(device):
-        reason = "Triton needs a GPU" if _TRITON_INSTALLED else "triton is not installed"
-        return f"PyTorch operations ({'Triton is switched off' if _forced is False else reason})"
+        needed = "a GPU" if capability is None else f"sm_{_OLDEST} or later, and this GPU is sm_{capability}"
+        return f"PyTorch operations (Triton needs {needed})"
+    if not uses_triton(device, products=True):
+        return (
+            "Triton kernels between the convolutions, and PyTorch operations for TPA's trend and attention "
+            f"(Triton uses no tensor cores on sm_{capability})"
+        )
     if interpreting():
         return "Triton kernels in the interpreter (slow; bf16 is widened to fp32)"
     return "Triton kernels"
 
 
 def dispatch(
-    operator: Callable[..., Result], reference: Callable[..., Result], frames: Tensor, *others: Any
+    operator: Callable[..., Result],
+    reference: Callable[..., Result],
+    frames: Tensor,
+    *others: Any,
+    products: bool = False,
 ) -> Result:
-    """Run the Triton operator or its reference. Both keep their inputs' dtype, under autocast too."""
-    if not uses_triton(frames.device):
+    """Run the Triton operator or its reference. Both keep their inputs' dtype, under autocast too.
+
+    `products` says that the operator's kernels multiply matrices.
+    """
+    if not uses_triton(frames.device, products):
         with torch.autocast(frames.device.type, enabled=False):
             return reference(frames, *others)
     if frames.dtype not in _TRITON_DTYPES:

@@ -1,22 +1,26 @@
 """The one guard between a registered operator and its kernel: device, strides, dtype and NVTX range."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from gait_kernels.backend import interpreting
 
 Result = TypeVar("Result")
+
+_NVTX_INSTALLED = find_spec("nvtx") is not None
 
 
 class Launch(NamedTuple):
     """One kernel launch. No kernel writes to its inputs, so `start` may be called any number of times."""
 
     kernel: str
-    family: str  # its key in SETTINGS
+    family: str  # the name of its launch setting
     arguments: tuple[Any, ...]
     macs: int
     start: Callable[[], None]
@@ -37,11 +41,23 @@ def observe(observer: Callable[[Launch], None]) -> Iterator[None]:
 
 def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:
     """Call a kernel's wrapper with dense tensors, on their own GPU, inside the range `gait_kernels:name`."""
-    import nvtx  # like triton, it is not installed on macOS
-
+    if forward_ad._current_level >= 0:  # PyTorch would give the result a tangent of zero
+        raise NotImplementedError(
+            f"the Triton operator {name} has no forward-mode derivative: "
+            "call torch.func.jvp or jacfwd inside `with gait_kernels.without_triton():`"
+        )
     on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
-    with nvtx.annotate(name, domain="gait_kernels"), on_device:
+    with _nvtx_range(name), on_device:
         return wrapper(*(_prepare(argument) for argument in (first, *others)))
+
+
+def _nvtx_range(name: str) -> AbstractContextManager[Any]:
+    """A profiler's label. A checkout that was never installed may lack nvtx, and runs without labels."""
+    if not _NVTX_INSTALLED:
+        return nullcontext()
+    import nvtx
+
+    return nvtx.annotate(name, domain="gait_kernels")
 
 
 def _prepare(argument: Any) -> Any:

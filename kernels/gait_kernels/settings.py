@@ -1,6 +1,22 @@
-"""Launch settings. `python bench/gpu.py` times the others in `CANDIDATES` and prints the fastest."""
+"""Launch settings: the tuned ones for a kind of card and a dtype, and otherwise the defaults.
 
+`python bench/gpu.py tune` writes a file of tuned settings. The kernels read tuned.json beside this module,
+or the file that the environment variable GAIT_KERNELS_SETTINGS names.
+"""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gait_kernels.backend import compute_capability
+
+FORMAT_VERSION = 1
+VARIABLE = "GAIT_KERNELS_SETTINGS"
 
 
 class Setting(NamedTuple):
@@ -9,7 +25,7 @@ class Setting(NamedTuple):
 
 
 # A family is the kernels that share one setting.
-SETTINGS = {
+DEFAULTS = {
     "position_add": Setting(128, 4),
     "position_sums": Setting(64, 4),
     "decomposition": Setting(128, 4),
@@ -23,13 +39,43 @@ SETTINGS = {
     "horizontal_pool": Setting(1024, 4),
 }
 
-# Half and twice the tile at the same warps, and at the same work for each thread.
-CANDIDATES = {
-    family: [
-        Setting(tile // 2, warps),
-        Setting(tile // 2, warps // 2),
-        Setting(tile * 2, warps),
-        Setting(tile * 2, warps * 2),
-    ]
-    for family, (tile, warps) in SETTINGS.items()
-}
+
+def setting(family: str, like: Tensor) -> Setting:
+    """For a kernel of `family` that works on tensors of `like`'s device and dtype."""
+    return tuned().get(target(like.device, like.dtype), {}).get(family) or DEFAULTS[family]
+
+
+@cache
+def target(device: torch.device, dtype: torch.dtype) -> str:
+    """What settings are tuned for, such as "sm_90 bfloat16"."""
+    capability = compute_capability(device)
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"{card if capability is None else f'sm_{capability}'} {str(dtype).removeprefix('torch.')}"
+
+
+def tuned_path() -> Path:
+    return Path(os.environ.get(VARIABLE) or Path(__file__).with_name("tuned.json"))
+
+
+@cache
+def tuned() -> dict[str, dict[str, Setting]]:
+    """Each target's settings by family. The file is read once."""
+    try:
+        content = json.loads(tuned_path().read_bytes())
+        if content["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {content['format_version']!r}, not {FORMAT_VERSION}")
+        return {
+            name: {family: _checked(family, Setting(**values)) for family, values in own["settings"].items()}
+            for name, own in content["targets"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot read the launch settings in {tuned_path()}: {error}") from None
+
+
+def _checked(family: str, found: Setting) -> Setting:
+    if family not in DEFAULTS:
+        raise ValueError(f"no family of kernels is called {family!r}")
+    least = Setting(DEFAULTS[family].tile // 4, 1)
+    if any(type(n) is not int or n < low or n & (n - 1) for n, low in zip(found, least, strict=True)):
+        raise ValueError(f"{family} needs powers of two of at least {least}, got {found}")
+    return found

@@ -8,7 +8,7 @@ from triton.language import constexpr
 from triton.language import tensor as Block
 
 from gait_kernels.launch import Launch, observers
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 
 
 def channel_tile(channels: int, limit: int) -> int:
@@ -21,9 +21,10 @@ def run(kernel: triton.JITFunction, family: str, programs: int, *arguments: Any,
 
     Most loops here run once, so pipelining would only cost shared memory.
     """
+    warps = setting(family, arguments[0]).warps
 
     def start() -> None:
-        kernel[(programs,)](*arguments, num_warps=SETTINGS[family].warps, num_stages=1, enable_fp_fusion=True)
+        kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=True)
 
     if observers:
         observers[-1](Launch(kernel.fn.__name__, family, arguments, macs, start))

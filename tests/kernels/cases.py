@@ -69,6 +69,10 @@ every_map_operation = pytest.mark.parametrize("name", ON_MAPS)
 # A few roundings of the result in fp32, and one in 16 bits.
 FLOORS = {torch.float32: 1e-6, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 GPU = torch.cuda.is_available()
+needs_products = pytest.mark.skipif(
+    GPU and not gait_kernels.uses_triton(torch.device("cuda"), products=True),
+    reason="this card runs TPA's products in PyTorch",
+)
 
 
 def shapes_and_dtypes(shapes):
@@ -148,6 +152,10 @@ def cast(arguments, dtype):
     return [argument.to(dtype) if is_float(argument) else argument for argument in arguments]
 
 
+def to_cpu(arguments):
+    return [argument.cpu() if torch.is_tensor(argument) else argument for argument in arguments]
+
+
 def leaves(arguments):
     return [argument.detach().requires_grad_() if is_float(argument) else argument for argument in arguments]
 
@@ -156,15 +164,20 @@ def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
+def random_like(tensor):
+    """Drawn on the CPU, so that a GPU is tested on the very numbers that pass without one."""
+    return torch.randn_like(tensor, device="cpu").to(tensor.device)
+
+
 def make_grads(name, arguments):
     """Random gradients for the outputs. Where an output is padded, its gradient there is NaN."""
     frames, lengths = arguments[0], arguments[-1]
     if name not in SEPARATE:
         outputs = as_tuple(OPERATIONS[name][1](*arguments))
-        return [torch.randn_like(output) for output in outputs]
+        return list(map(random_like, outputs))
     if name == "cross_attention":
-        return [torch.randn_like(arguments[1])]
-    grads = [torch.randn_like(frames) for _ in range(2 if name == "decomposition" else 1)]
+        return [random_like(arguments[1])]
+    grads = [random_like(frames) for _ in range(2 if name == "decomposition" else 1)]
     if name == "position_add" and lengths is not None:
         grads[0][frames.isnan()] = torch.nan
     return grads
@@ -178,14 +191,20 @@ def outputs_and_gradients(function, arguments, grads):
 
 
 def assert_matches_reference(name, arguments, grads=None, function=None):
-    """Against fp64, each result may err twice as much as PyTorch does in that dtype, plus a floor."""
+    """Against fp64, each result may err twice as much as PyTorch does in that dtype, plus a floor.
+
+    PyTorch's error is the larger of its error on this device and on the CPU. On tensors this small, either
+    may round luckily, and a GPU is then held to no tighter a bound than the interpreter is.
+    """
     fused, reference = OPERATIONS[name]
     grads = grads or make_grads(name, arguments)
     got = outputs_and_gradients(function or fused, arguments, grads)
     own = outputs_and_gradients(reference, arguments, grads)
+    on_cpu = outputs_and_gradients(reference, *map(to_cpu, (arguments, grads))) if GPU else own
     exact = outputs_and_gradients(reference, cast(arguments, torch.float64), cast(grads, torch.float64))
-    for index, (result, baseline, truth) in enumerate(zip(got, own, exact, strict=True)):
+    for index, (result, baseline, other, truth) in enumerate(zip(got, own, on_cpu, exact, strict=True)):
         assert (result.dtype, result.shape) == (baseline.dtype, baseline.shape)
-        error, allowed = (result - truth).norm(), 2 * (baseline - truth).norm()
+        error = (result - truth).norm()
+        allowed = 2 * max((x.to(truth.device) - truth).norm() for x in (baseline, other))
         allowed += FLOORS[arguments[0].dtype] * truth.norm()
         assert error <= allowed, f"{name}, result {index}: error {error:.3g}, allowed {allowed:.3g}"

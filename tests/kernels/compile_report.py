@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gait_kernels import backend, settings
 from gait_kernels.batch_norm import kernel as batch_norm
 from gait_kernels.cross_attention import kernel as cross_attention
 from gait_kernels.decomposition import kernel as decomposition
@@ -24,8 +25,13 @@ from gait_kernels.horizontal_pool import kernel as horizontal_pool
 from gait_kernels.norm_activation import kernel as norm_activation
 from gait_kernels.position_add import kernel as position_add
 from gait_kernels.two_streams import kernel as two_streams
+from gaitformer.configs.model import ModelConfig
+from gaitformer.devices import autocast
+from gaitformer.models.gaitformer import GaitFormer
 
 TARGETS = {
+    "sm_70": GPUTarget("cuda", 70, 32),
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
@@ -92,6 +98,18 @@ def ones():
     on_maps(torch.float16, [((1, 1, 1), False)], (1, 1, 1), (1,), steps=1)
 
 
+def whole_model(dtype):
+    """Whatever the fused model launches as it trains, and as it embeds a short and a long clip."""
+    model = GaitFormer(ModelConfig(blocks=1), fused=True)
+    with autocast(torch.device("cpu"), dtype):
+        model(torch.zeros(1, 2, 64, 44)).sum().backward()
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 2, 64, 44))
+        model.tpa(torch.zeros(1, 31, 40, 256, requires_grad=True)).sum().backward()
+
+
+# These cards run only some of the kernels, so the model chooses. Both precisions are defaults there.
+OLD_CARD_CASES = {"fp16": lambda: whole_model(torch.float16), "fp32": lambda: whole_model(torch.float32)}
 CASES = {
     "paper bf16": lambda: paper(torch.bfloat16),
     "paper fp32": lambda: paper(torch.float32),
@@ -130,6 +148,8 @@ def describe(kernel):
 def main(target):
     if TARGETS[target].backend == "hip":
         torch.version.hip = "as in a build for AMD"
+    else:  # so the CPU's tensors take this card's path, and its tuned settings
+        backend.compute_capability = settings.compute_capability = lambda _: TARGETS[target].arch
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: TARGETS[target],
@@ -150,9 +170,10 @@ def main(target):
                 described[kernel.hash] = describe(kernel)
         return [described[kernel.hash] for kernel in compiled]
 
-    cases = {
-        name: report(case) for name, case in (CASES | SM_90_CASES if target == "sm_90" else CASES).items()
-    }
+    chosen = {"sm_70": OLD_CARD_CASES, "sm_75": OLD_CARD_CASES, "sm_90": CASES | SM_90_CASES}.get(
+        target, CASES
+    )
+    cases = {name: report(case) for name, case in chosen.items()}
     variants = None
     if target == "sm_90":
         compiled.clear()

@@ -1,4 +1,4 @@
-"""Adds to Triton's interpreter the checks that a GPU would make with a crash, or not at all."""
+"""Adds to Triton's interpreter the checks that a GPU would make with a crash, and a GPU's rounding."""
 
 from dataclasses import replace
 
@@ -7,6 +7,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+
+
+def _divide(builder, left, right):
+    """In fp32, a GPU multiplies by a rounded reciprocal."""
+    if left.data.dtype != np.float32:
+        return builder.binary_op(left, right, np.divide)
+    return builder.binary_op(left, right, lambda a, b: a * np.reciprocal(b))
+
+
+def _exp(builder, x):
+    """A GPU has only powers of two, so the exponent is rounded once more."""
+    return builder.unary_op(x, lambda a: np.exp2(a * a.dtype.type(np.log2(np.e))))
 
 
 class CheckedInterpreter:
@@ -50,6 +62,8 @@ class CheckedInterpreter:
             self._check(pointers, mask)
             return store(builder, pointers, value, mask, *args, **kwargs)
 
+        monkeypatch.setattr(InterpreterBuilder, "create_fdiv", _divide)
+        monkeypatch.setattr(InterpreterBuilder, "create_exp", _exp)
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(GridExecutor, "__call__", checked_call)
         monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", set_grid_idx)

@@ -9,7 +9,7 @@ from torch import nn
 from gait_kernels import norm_activate, without_triton
 from gait_kernels.batch_norm.reference import BatchNorm
 from gait_kernels.maps import to_maps
-from gait_kernels.settings import SETTINGS, Setting
+from gait_kernels.settings import DEFAULTS, Setting
 from tests.helpers import relative_error
 
 both_paths = pytest.mark.parametrize("path", [nullcontext, without_triton])
@@ -65,7 +65,7 @@ def test_twenty_million_values_with_an_offset(interpreter, triton_device, monkey
     from gait_kernels.batch_norm import kernel
 
     if interpreter:  # its time goes by the number of tiles
-        monkeypatch.setitem(SETTINGS, "moments", Setting(2**19, 4))
+        monkeypatch.setitem(DEFAULTS, "moments", Setting(2**19, 4))
         monkeypatch.setattr(kernel, "channel_tile", lambda *_: 1)
     pixels = silhouettes(7680, 1, offset=1000.0).to(triton_device)
     (mean, variance), (true_mean, true_variance) = (

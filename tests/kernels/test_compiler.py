@@ -5,6 +5,7 @@ import re
 from functools import cache
 
 import pytest
+import torch
 
 from tests.processes import run_python
 
@@ -42,6 +43,24 @@ def test_every_kernel_compiles_fits_shared_memory_and_has_no_atomics(target):
     assert [
         kernel for kernel in kernels if kernel["shared"] > SHARED_LIMITS[target] or kernel["atomics"]
     ] == []
+
+
+@pytest.mark.parametrize(("target", "shared"), [("sm_70", 96 * 1024), ("sm_75", 64 * 1024)])
+def test_what_a_v100_or_a_t4_launches_fits_its_shared_memory(target, shared):
+    kernels = launches(target)
+    names = {kernel["name"] for kernel in kernels}
+    assert names == {name for name in KERNELS if not re.search("attend|streams|decompose", name)}
+    assert [kernel for kernel in kernels if kernel["shared"] > shared] == []
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, but no GPU")
+@pytest.mark.parametrize("clips", [1, 256])
+@pytest.mark.parametrize("path", ["reference", "algebra", "fused"])
+def test_torch_compile_builds_the_model_for_a_gpu(path, clips):
+    output = run_python("-m", "tests.kernels.fake_cuda", path, clips, CUDA_VISIBLE_DEVICES="").stdout
+    built = json.loads(output.splitlines()[-1])
+    ours = ["horizontal_pool", "norm_activation", "streams_attend", "streams_prepare"]
+    assert built["kernels"] > 0 and built["operators"] == (ours if path == "fused" else [])
 
 
 def test_no_spills_at_the_paper_s_shapes():

@@ -60,7 +60,6 @@ def test_backward_repeats_exactly_and_overwrites_nothing(triton_device, name, sh
 
 
 def test_a_launch_switches_to_its_tensor_s_gpu(monkeypatch):
-    pytest.importorskip("nvtx")
     current = ["cuda:0"]
 
     @contextmanager

@@ -21,6 +21,7 @@ from tests.kernels.cases import (
     is_float,
     make_arguments,
     make_grads,
+    needs_products,
     outputs_and_gradients,
 )
 
@@ -133,6 +134,7 @@ def test_sums_over_maps_reach_past_int32(interpreter):
     torch.testing.assert_close(last_partial_sums(large), last_partial_sums(small), rtol=0, atol=0)
 
 
+@needs_products
 def test_both_streams_reach_past_int32(interpreter):
     from gait_kernels.two_streams import kernel
 

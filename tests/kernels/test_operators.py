@@ -1,6 +1,8 @@
 """The operations as PyTorch operators: registration, compilation, dispatch and checks."""
 
 from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,16 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import gait_kernels.flops  # noqa: F401
-from gait_kernels import add_position, cross_attend, decompose, describe_backend, norm_activate, pool_bands
+from gait_kernels import (
+    add_position,
+    cross_attend,
+    decompose,
+    describe_backend,
+    norm_activate,
+    pool_bands,
+    uses_triton,
+    without_triton,
+)
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import dot_precision
 from tests.kernels.cases import (
@@ -22,6 +33,7 @@ from tests.kernels.cases import (
     leaves,
     make_arguments,
     make_grads,
+    needs_products,
     outputs_and_gradients,
 )
 
@@ -29,6 +41,7 @@ SMALL = Shape(parts=1, steps=5, channels=8, period=3)
 PADDED = Shape(parts=1, steps=5, channels=8, period=3, lengths=(5, 2))
 
 
+@needs_products
 @every_separate_operation
 @pytest.mark.parametrize("shape", [SMALL, PADDED], ids=["whole", "padded"])
 def test_opcheck(triton_device, name, shape):
@@ -41,6 +54,7 @@ def test_opcheck(triton_device, name, shape):
     assert set(results.values()) == {"SUCCESS"}
 
 
+@needs_products
 @pytest.mark.parametrize("name", ["two_streams", "norm_activation", "horizontal_pool"])
 def test_schemas_and_fakes_of_every_call(triton_device, name):
     """`opcheck` on what the operation really calls. Its gradients under tracing are in the next test."""
@@ -83,8 +97,10 @@ def test_both_paths_count_the_same_flops(triton_device, name):
     assert totals[0] == totals[1] == {"position_add": 0, "decomposition": 1600, "cross_attention": 7680}[name]
 
 
+@needs_products
 @every_operation
 def test_forward_and_backward_launch_inside_nvtx_ranges(triton_device, monkeypatch, name):
+    pytest.importorskip("nvtx")
     ranges = []
 
     @contextmanager
@@ -117,6 +133,39 @@ def test_a_cpu_without_the_interpreter_runs_pytorch_and_keeps_its_dtype_under_au
     assert describe_backend(torch.device("cpu")).startswith("PyTorch operations")
 
 
+@pytest.mark.parametrize(
+    ("capability", "on_maps", "products", "words"),
+    [
+        (60, False, False, "PyTorch operations (Triton needs sm_70 or later, and this GPU is sm_60)"),
+        (70, True, False, "PyTorch operations for TPA's trend and attention"),
+        (75, True, False, "no tensor cores on sm_75"),
+        (80, True, True, "Triton kernels"),
+    ],
+)
+def test_each_card_s_path_is_named(monkeypatch, capability, on_maps, products, words):
+    pytest.importorskip("triton")
+    card, properties = torch.device("cuda"), SimpleNamespace(major=capability // 10, minor=capability % 10)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert (uses_triton(card), uses_triton(card, products=True)) == (on_maps, products)
+    assert words in describe_backend(card)
+
+
+@needs_products
+@every_operation
+def test_a_forward_mode_derivative_is_refused_rather_than_zero(triton_device, name):
+    first, *others = make_arguments(name, replace(SMALL, norm=None), device=triton_device)
+
+    def tangents(function):
+        return torch.func.jvp(lambda x: function(x, *others), (first,), (first.sin(),))[1]
+
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        tangents(OPERATIONS[name][0])
+    with without_triton(), torch.no_grad():
+        torch.testing.assert_close(*map(tangents, OPERATIONS[name]), rtol=1e-4, atol=1e-4)
+
+
+@needs_products
 @every_operation
 def test_fp64_is_refused_by_the_kernels_rather_than_rounded(triton_device, name):
     with pytest.raises(TypeError, match="float64"):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from gait_kernels.cross_attention.reference import cross_attend
 from gait_kernels.decomposition.reference import decompose
+from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.position_add.reference import add_position
 
 
@@ -73,3 +74,12 @@ def test_a_long_clip_s_running_sums_give_the_matrix_s_trend(monkeypatch):
     monkeypatch.setattr("gait_kernels.decomposition.reference._MAX_MATRIX_STEPS", 600)
     expected = [part.float() for part in decompose(frames.double(), numbers, 30, lengths)]
     torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("lengths", [None, torch.tensor([40, 1, 17])])
+def test_compiled_windows_are_the_same_and_need_no_searchsorted(lengths):
+    """Inductor's searchsorted fails on a GPU for one clip, or for the default frame numbers."""
+    numbers, graphs = torch.randint(4, (3, 40)).cumsum(1), []
+    compiled = torch.compile(trend_windows, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    torch.testing.assert_close(compiled(numbers, 30, lengths), trend_windows(numbers, 30, lengths))
+    assert "searchsorted" not in graphs[0].code

@@ -4,8 +4,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from gait_kernels import open_streams, without_triton
 from gait_kernels.two_streams import reference
@@ -49,20 +47,6 @@ def test_the_algebra_is_exact(shape):
     grads = make_grads("two_streams", arguments)
     got, expected = (outputs_and_gradients(f, arguments, grads) for f in OPERATIONS["two_streams"])
     torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-10)
-
-
-@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    lengths=st.lists(st.integers(1, 32), min_size=1, max_size=2),
-    channels=st.integers(2, 80),
-    heads=st.integers(1, 5),
-    tokens=st.integers(1, 3),
-    period=st.integers(1, 40),
-)
-def test_any_shape(triton_device, lengths, channels, heads, tokens, period):
-    torch.manual_seed(0)
-    shape = Shape(len(lengths), 1, max(lengths), channels, heads, period, tuple(lengths), tokens=tokens)
-    assert_matches_reference("two_streams", make_arguments("two_streams", shape, device=triton_device))
 
 
 @pytest.mark.parametrize("path", [nullcontext, without_triton])

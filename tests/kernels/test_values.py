@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from gait_kernels import cross_attend
 from tests.kernels.cases import (
@@ -45,20 +43,6 @@ def test_matches_reference(triton_device, name, dtype, shape):
 @every_separate_operation
 def test_thousands_of_steps(triton_device, name):
     shape = Shape(parts=1, steps=2100, channels=10, lengths=(2100, 45), max_gap=2)
-    assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
-
-
-@every_separate_operation
-@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=2),
-    channels=st.integers(1, 80),
-    rows=st.integers(1, 20),
-    period=st.integers(1, 40),
-)
-def test_any_shape(triton_device, name, lengths, channels, rows, period):
-    torch.manual_seed(0)
-    shape = Shape(len(lengths), 1, max(lengths), channels, rows, period, tuple(lengths))
     assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
 
 

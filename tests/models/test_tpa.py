@@ -171,3 +171,15 @@ def test_the_trend_is_pooled_to_equal_stretches(steps, stretches):
 def test_impossible_lengths_are_refused(fused, length):
     with pytest.raises(RuntimeError, match="lengths must be from 1 to T"):
         small_tpa(fused)(torch.zeros(1, 1, 5, 24), lengths=torch.tensor([length]))
+
+
+@pytest.mark.parametrize("lengths", [None, torch.tensor([5, 2, 4])])
+def test_the_reference_cuts_a_batch_that_a_gpu_s_attention_would_refuse(monkeypatch, lengths):
+    tpa, features, sizes = TPA(8, blocks=1), torch.randn(3, 3, 5, 8), []
+    expected, sdpa = tpa(features, None, lengths), torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr("gaitformer.models.attention.MAX_SDPA_BATCH", 4)
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention", lambda *x: sizes.append(len(x[0])) or sdpa(*x)
+    )
+    torch.testing.assert_close(tpa(features, None, lengths), expected)
+    assert sizes == [4, 4, 1] * 2

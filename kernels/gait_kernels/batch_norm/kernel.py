@@ -17,7 +17,7 @@ from triton.language import tuple as Blocks
 
 from gait_kernels import maps
 from gait_kernels.batch_norm import op
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, load_tile, load_vector, locate, run, store_vector
 
 TILES_PER_SUM = 16
@@ -136,7 +136,7 @@ def moments(pixels: Tensor) -> Tensor:
     """Each channel's count, sum and sum of squares: fp64 [3, C]."""
     channels = pixels.shape[3]
     count, tile = pixels.numel() // channels, channel_tile(channels, CHANNEL_TILE)
-    rows = SETTINGS["moments"].tile * 2 // pixels.itemsize // tile
+    rows = setting("moments", pixels).tile * 2 // pixels.itemsize // tile
     blocks = triton.cdiv(count, TILES_PER_SUM * rows)
     partials = pixels.new_empty((blocks, 3, channels), dtype=torch.float64)
     programs = blocks * triton.cdiv(channels, tile)

@@ -25,7 +25,7 @@ from triton.language import tensor as Block
 
 from gait_kernels.clips import STEP_TILE
 from gait_kernels.launch import dot_precision
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, clip_length, load_tile, locate, run, store_tile
 
 _QUERY_TILE = 16
@@ -205,7 +205,7 @@ class _Plan:
     def __init__(self, frames: Tensor, queries: Tensor) -> None:
         clips, parts, steps, channels = frames.shape
         rows = queries.shape[2]
-        tile = channel_tile(channels, SETTINGS["cross_attention"].tile * 4 // frames.itemsize**2)
+        tile = channel_tile(channels, setting("cross_attention", frames).tile * 4 // frames.itemsize**2)
         self.chunks = clips * parts * triton.cdiv(channels, tile)
         self.product_macs = frames.numel() * rows
         self.query_tiles, self.step_tiles = triton.cdiv(rows, _QUERY_TILE), triton.cdiv(steps, STEP_TILE)

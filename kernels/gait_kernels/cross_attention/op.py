@@ -28,7 +28,7 @@ def cross_attend(frames: Tensor, queries: Tensor, lengths: Tensor | None = None)
             f"queries must be {frames.dtype} [{clips}, {parts}, R, {channels}] with R >= 1, "
             f"got {queries.dtype} {list(queries.shape)}"
         )
-    return dispatch(forward, reference.cross_attend, frames, queries, lengths)
+    return dispatch(forward, reference.cross_attend, frames, queries, lengths, products=True)
 
 
 @torch.library.custom_op("gait_kernels::cross_attention", mutates_args=())

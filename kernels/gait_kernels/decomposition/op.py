@@ -23,7 +23,7 @@ def decompose(
     check_clips(frames, frame_numbers, lengths)
     if period < 1:
         raise ValueError(f"period must be at least 1, got {period}")
-    return dispatch(_in_triton, reference.decompose, frames, frame_numbers, period, lengths)
+    return dispatch(_in_triton, reference.decompose, frames, frame_numbers, period, lengths, products=True)
 
 
 def _in_triton(

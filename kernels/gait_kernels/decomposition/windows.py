@@ -23,6 +23,8 @@ def trend_windows(frame_numbers: Tensor, period: int, lengths: Tensor | None = N
         beyond = last + period + 1  # past every window, so padding is in none
         numbers, edges = torch.where(valid, numbers, beyond), torch.where(valid, edges, beyond)
     torch._assert_async((numbers[:, 1:] >= numbers[:, :-1]).all(), "frame numbers must never decrease")
+    if torch.compiler.is_compiling():  # Inductor's searchsorted fails on a GPU, and ONNX has none
+        return (numbers[:, None, :] < edges[..., None]).long().sum(dim=-1).int()
     return torch.searchsorted(torch.stack([numbers, numbers]), edges, out_int32=True)
 
 

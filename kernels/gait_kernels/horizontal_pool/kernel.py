@@ -28,7 +28,7 @@ from gait_kernels.batch_norm.kernel import (
     store_sums,
     total_sums,
 )
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
 
 _UNROLL = constexpr(2)  # columns whose loads are in flight together
@@ -163,7 +163,9 @@ def _run(
 ) -> None:
     frames, height, width, channels = pixels.shape
     rows = triton.next_power_of_2(height)
-    tile = channel_tile(channels, max(8, SETTINGS["horizontal_pool"].tile * 2 // pixels.itemsize // rows))
+    tile = channel_tile(
+        channels, max(8, setting("horizontal_pool", pixels).tile * 2 // pixels.itemsize // rows)
+    )
     sizes = (steps, height, width, channels, tuple(accumulate(bands, initial=0)), rows, tile)
     run(kernel, "horizontal_pool", frames * triton.cdiv(channels, tile), *tensors, *sizes)
 

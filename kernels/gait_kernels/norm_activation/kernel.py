@@ -28,7 +28,7 @@ from gait_kernels.batch_norm.kernel import (
     normalize,
     store_sums,
 )
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
 
 
@@ -136,7 +136,7 @@ class _Plan:
         side = 2 if pool else 1
         windows = frames * triton.cdiv(height, side) * triton.cdiv(width, side)
         tile = channel_tile(channels, CHANNEL_TILE)
-        rows = max(1, SETTINGS[family].tile * 2 // pixels.itemsize // (tile * side))
+        rows = max(1, setting(family, pixels).tile * 2 // pixels.itemsize // (tile * side))
         self.family, self.blocks = family, triton.cdiv(windows, tiles * rows)
         self.programs = self.blocks * triton.cdiv(channels, tile)
         self.sizes = (windows, height, width, channels, side, rows, tile)

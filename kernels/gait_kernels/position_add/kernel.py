@@ -16,7 +16,7 @@ from triton.language import constexpr
 from triton.language import tensor as Block
 
 from gait_kernels.clips import STEP_TILE
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, clip_length, load_rows, load_tile, locate, run, store_tile
 
 
@@ -89,7 +89,7 @@ def _sum_phases(
 def forward(frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tensor | None) -> Tensor:
     clips, parts, steps, channels = frames.shape
     out = torch.empty_like(frames)
-    tile = channel_tile(channels, SETTINGS["position_add"].tile)
+    tile = channel_tile(channels, setting("position_add", frames).tile)
     programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
     tensors = (frames, table, frame_numbers, lengths, out)
     run(
@@ -104,7 +104,7 @@ def backward(
     clips, parts, steps, channels = grad.shape
     d_frames = grad.new_empty((0,) if lengths is None else grad.shape)
     sums = grad.new_empty((clips, steps, channels), dtype=torch.float32)
-    tile = channel_tile(channels, SETTINGS["position_sums"].tile)
+    tile = channel_tile(channels, setting("position_sums", grad).tile)
     programs = clips * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
     tensors = (grad, lengths, d_frames, sums)
     run(_sum_parts, "position_sums", programs, *tensors, parts, steps, channels, STEP_TILE, tile)

@@ -30,7 +30,7 @@ from triton.language import tuple as Blocks
 from gait_kernels.clips import STEP_TILE
 from gait_kernels.launch import dot_precision, exact_dot_precision
 from gait_kernels.position_add.kernel import load_positioned
-from gait_kernels.settings import SETTINGS
+from gait_kernels.settings import setting
 from gait_kernels.tiles import (
     channel_tile,
     clip_length,
@@ -212,7 +212,7 @@ def prepare(
     clips, parts, steps, channels = frames.shape
     centred, trend = torch.empty_like(frames), frames.new_empty(clips, parts, tokens, channels)
     means = frames.new_empty((clips, parts, channels), dtype=torch.float32)
-    tile = channel_tile(channels, SETTINGS["streams_prepare"].tile * 2 // frames.itemsize)
+    tile = channel_tile(channels, setting("streams_prepare", frames).tile * 2 // frames.itemsize)
     tensors = (frames, table, frame_numbers, windows, lengths, centred, means, trend)
     sizes = (len(table), clips, parts, steps, tokens, channels, STEP_TILE, tile)
     programs = clips * parts * triton.cdiv(channels, tile)
@@ -223,7 +223,7 @@ def prepare(
 def _run_on_queries(kernel: triton.JITFunction, centred: Tensor, queries: Tensor, *tensors: Any) -> None:
     clips, parts, steps, channels = centred.shape
     tokens, rows = queries.shape[4], count_rows(queries)
-    tile = channel_tile(channels, SETTINGS["streams_attend"].tile * 4 // centred.itemsize**2)
+    tile = channel_tile(channels, setting("streams_attend", centred).tile * 4 // centred.itemsize**2)
     sizes = (clips, parts, steps, tokens, rows, channels, _QUERY_TILE, STEP_TILE, tile)
     precisions = dot_precision(centred.dtype), exact_dot_precision(centred.dtype)
     programs = clips * parts * triton.cdiv(rows, _QUERY_TILE)
@@ -255,7 +255,7 @@ def frames_gradient(
     clips, parts, tokens, channels = d_trend.shape
     steps, rows = windows.shape[2], count_rows(queries[0]) if queries else 0
     d_frames = d_trend.new_empty(clips, parts, steps, channels)
-    tile = channel_tile(channels, SETTINGS["streams_gradient"].tile * 2 // d_trend.itemsize)
+    tile = channel_tile(channels, setting("streams_gradient", d_trend).tile * 2 // d_trend.itemsize)
     tensors = (d_trend, windows, lengths, factors, grads, queries, d_frames)
     sizes = (
         clips,

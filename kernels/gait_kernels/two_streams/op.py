@@ -42,7 +42,8 @@ def open_streams(
     shape, device = (2, heads, clips, parts, tokens, channels), frames.device
     arguments = (frames, table, frame_numbers, lengths, tokens)
     if statically_known_true(steps <= STEP_TILE):
-        streams = dispatch(partial(_in_triton, heads=heads, blocks=blocks), algebra.open_streams, *arguments)
+        in_triton = partial(_in_triton, heads=heads, blocks=blocks)
+        streams = dispatch(in_triton, algebra.open_streams, *arguments, products=True)
     else:
         with torch.autocast(device.type, enabled=False):
             streams = reference.open_streams(*arguments, (position_add.add_position, decompose, cross_attend))

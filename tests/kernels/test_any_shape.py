@@ -1,0 +1,56 @@
+"""The kernels against the fp64 reference, at sizes that hypothesis draws."""
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.kernels.cases import (
+    Shape,
+    assert_matches_reference,
+    every_map_operation,
+    every_separate_operation,
+    make_arguments,
+)
+
+
+@every_separate_operation
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=2),
+    channels=st.integers(1, 80),
+    rows=st.integers(1, 20),
+    period=st.integers(1, 40),
+)
+def test_clips_of_any_shape(triton_device, name, lengths, channels, rows, period):
+    torch.manual_seed(0)
+    shape = Shape(len(lengths), 1, max(lengths), channels, rows, period, tuple(lengths))
+    assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
+
+
+@every_map_operation
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    bands=st.integers(2, 5),
+    rows=st.integers(1, 4),
+    width=st.integers(2, 7),
+    channels=st.integers(2, 70),
+    pool=st.booleans(),
+)
+def test_maps_of_any_shape(triton_device, name, bands, rows, width, channels, pool):
+    torch.manual_seed(0)
+    shape = Shape(channels=channels, height=bands * rows, width=width, pool=pool, bands=(bands, 1), levels=4)
+    assert_matches_reference(name, make_arguments(name, shape, device=triton_device))
+
+
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    lengths=st.lists(st.integers(1, 32), min_size=1, max_size=2),
+    channels=st.integers(2, 80),
+    heads=st.integers(1, 5),
+    tokens=st.integers(1, 3),
+    period=st.integers(1, 40),
+)
+def test_both_streams_of_any_shape(triton_device, lengths, channels, heads, tokens, period):
+    torch.manual_seed(0)
+    shape = Shape(len(lengths), 1, max(lengths), channels, heads, period, tuple(lengths), tokens=tokens)
+    assert_matches_reference("two_streams", make_arguments("two_streams", shape, device=triton_device))
