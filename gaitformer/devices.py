@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch.utils import deterministic
 
 from gait_kernels import describe_backend, uses_triton
 from gaitformer.configs.model import ModelConfig
@@ -40,27 +42,58 @@ def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> to
 
 
 @contextmanager
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Change one of PyTorch's flags for a while. One that has the value already is not written."""
+    if (before := getattr(owner, name)) == value:
+        yield
+        return
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def _cudnn_algorithms(repeating: bool) -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    with _setting(cudnn, "deterministic", repeating), _setting(cudnn, "benchmark", not repeating):
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Compute fp32 as fp32, never as TF32 or bf16, by algorithms that repeat exactly.
+
+    In less, rounding would depend on the batch size enough to change a ranking.
+    """
+    backends: Any = torch.backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    with ExitStack() as stack:
+        stack.enter_context(_cudnn_algorithms(repeating=True))
+        # The general flags come first: one that only inherits its value is then left to inherit.
+        for owner in (backends, cudnn, cuda.matmul, cudnn.conv, mkldnn.matmul, mkldnn.conv):
+            stack.enter_context(_setting(owner, "fp32_precision", "ieee"))
+        yield
+
+
+@contextmanager
 def repeatable(wanted: bool, device: torch.device, fused: bool) -> Iterator[None]:
     """On a GPU, choose between algorithms that repeat exactly and the fastest ones. A CPU's always repeat."""
     if device.type != "cuda":
         yield
         return
-    # The kernels have no atomics. The reference's attention and table lookup do, unless they are told not to.
-    strict, before = (
-        wanted and not (fused and uses_triton(device)),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-    if strict:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = wanted, not wanted
-    torch.use_deterministic_algorithms(strict or before, warn_only=before)
-    filling = torch._C._get_deterministic_fill_uninitialized_memory()
-    torch._C._set_deterministic_fill_uninitialized_memory(filling and before)  # a write for every allocation
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(_cudnn_algorithms(repeating=wanted))
+        # The kernels have no atomics. PyTorch's attention and table lookup do, unless they are told not to.
+        strict = wanted and not (fused and uses_triton(device, products=True))
+        if strict and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            # Filling would cost a write for every allocation.
+            stack.enter_context(_setting(deterministic, "fill_uninitialized_memory", False))
+            torch.use_deterministic_algorithms(True)
+            stack.callback(torch.use_deterministic_algorithms, False)
         yield
-    finally:
-        torch._C._set_deterministic_fill_uninitialized_memory(filling)
-        torch.use_deterministic_algorithms(before, warn_only=before)
 
 
 def describe_path(fused: bool, device: torch.device, precision: str, model: ModelConfig) -> str:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from gaitformer.console import console
 from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError, InputError, Stopped
 
@@ -29,6 +28,8 @@ def size() -> int:
 @contextmanager
 def join(device_name: str) -> Iterator[torch.device]:
     """This process's device. Only the first process prints."""
+    from gaitformer.console import console  # a training step needs torch alone
+
     device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield device

@@ -8,8 +8,9 @@ from torch.utils.benchmark import Timer
 
 from gait_kernels.backend import interpreting
 from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
+from gaitformer.devices import full_precision
 from gaitformer.errors import GaitFormerError, InputError
-from gaitformer.evaluation.embed import MAX_PATH_ERROR, full_precision
+from gaitformer.evaluation.embed import MAX_ERRORS
 from gaitformer.evaluation.report import Report, format_columns
 from gaitformer.models.build import new_model
 from gaitformer.models.complexity import CLIP_FRAMES, count_model
@@ -55,7 +56,7 @@ def measure(config: ModelConfig, device: torch.device, clips: int) -> dict[str, 
     frames = (torch.rand(clips, CLIP_FRAMES, FRAME_HEIGHT, FRAME_WIDTH, device=device) < 0.3).float()
     with full_precision():
         results = [embed(frames) for embed in embedders]
-        if not (error := (results[-1] - results[0]).norm() / results[0].norm()) <= MAX_PATH_ERROR:
+        if not (error := (results[-1] - results[0]).norm() / results[0].norm()) <= MAX_ERRORS["fp32"]:
             raise GaitFormerError(f"{config.description}: the fused path is off by {error:.2g}")
         threads = torch.get_num_threads()
         timers = [Timer("f(x)", globals={"f": f, "x": frames}, num_threads=threads) for f in embedders]

@@ -1,6 +1,7 @@
 """Embeds sequences in batches."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Generator
+from contextlib import closing
 
 import torch
 import torch.distributed as dist
@@ -11,18 +12,15 @@ from gaitformer import distributed
 from gaitformer.console import track
 from gaitformer.data.sampling import Clips, Sampling, model_input, stack_clips
 from gaitformer.data.sequence import Sequence
-from gaitformer.devices import DTYPES
+from gaitformer.data.source import in_order
+from gaitformer.devices import DTYPES, full_precision
 from gaitformer.errors import GaitFormerError
 from gaitformer.models.base import GaitModel
 from gaitformer.models.embedder import Embedder
 
-MAX_PATH_ERROR = 1e-3
+MAX_ERRORS = {"fp32": 1e-3, "fp16": 2**-7, "bf16": 2**-4}  # relative to the embeddings in fp32
+_GPU_LOADERS = 2
 _BATCH_FRAMES = 8192  # padding included; a longer sequence goes alone
-
-
-def full_precision() -> AbstractContextManager[None]:
-    """In less than fp32, rounding would depend on the batch size enough to change a ranking."""
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
@@ -37,26 +35,56 @@ def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
 
 
 class BatchEmbedder:
-    """Sequences -> embeddings [N, parts, dim] on the CPU. The first batch checks the Triton kernels."""
+    """Sequences -> fp32 embeddings [N, parts, dim] on the CPU.
+
+    With Triton kernels or in 16 bits, the first batch is checked against PyTorch's operations in fp32.
+    """
 
     def __init__(
         self, model: GaitModel, sampling: Sampling, batch_size: int | None = None, precision: str = "fp32"
     ) -> None:
-        self.embedder, self.sampling = Embedder(model, DTYPES[precision]), sampling
+        self.embedder, self.sampling, self.precision = Embedder(model, DTYPES[precision]), sampling, precision
         self.shape = (model.config.parts * model.config.tokens, model.config.embedding_dim)
-        self._batch_size = batch_size or (64 if model.device.type == "cuda" else 4)
-        self._unchecked = model.fused and uses_triton(model.device)
+        self._on_gpu = model.device.type == "cuda"
+        self._batch_size = batch_size or (64 if self._on_gpu else 4)
+        self._in_triton = model.fused and uses_triton(model.device)
+        self._unchecked = self._in_triton or precision != "fp32"
 
     def plan(self, sequences: list[Sequence]) -> list[list[int]]:
         return plan_batches([self.sampling.count(len(x.frames)) for x in sequences], self._batch_size)
 
-    def __call__(self, batch: list[Sequence]) -> Tensor:
-        clips = stack_clips(batch, [self.sampling.indices(len(x.frames)) for x in batch])
-        embeddings = _embed(self.embedder, clips)
-        if self._unchecked:
-            _check_kernels(self.embedder, clips, embeddings)
-            self._unchecked = False
-        return embeddings
+    def each(self, sequences: list[Sequence], batches: list[list[int]]) -> Generator[Tensor, None, None]:
+        """Each batch's embeddings. While a GPU works on one batch, threads gather the next ones."""
+
+        def gather(index: int) -> Clips:
+            batch = [sequences[member] for member in batches[index]]
+            return stack_clips(batch, [self.sampling.indices(len(x.frames)) for x in batch])
+
+        order = range(len(batches))
+        gathered = in_order(gather, order, _GPU_LOADERS) if self._on_gpu else (gather(n) for n in order)
+        with closing(gathered):
+            for clips in gathered:
+                embeddings = _embed(self.embedder, clips)
+                # fp16 can overflow in any batch.
+                if self._unchecked or (self.precision != "fp32" and not embeddings.isfinite().all()):
+                    self._check(clips, embeddings)
+                    self._unchecked = False
+                yield embeddings
+
+    def _check(self, clips: Clips, got: Tensor) -> None:
+        with without_triton():
+            expected = _embed(Embedder(self.embedder.model), clips)
+        error = (got - expected).norm() / expected.norm()
+        if error <= MAX_ERRORS[self.precision] or not expected.isfinite().all():
+            return
+        if self.precision == "fp32":
+            raise GaitFormerError(
+                f"the Triton kernels are off by {error:.2g} from PyTorch. Run without --fused"
+            )
+        problem = f"off by {error:.2g} from fp32's" if error.isfinite() else "not finite"
+        raise GaitFormerError(
+            f"in {self.precision}, this model's embeddings are {problem}. Run with --precision fp32"
+        )
 
 
 def embed_sequences(
@@ -71,10 +99,8 @@ def embed_sequences(
     batches, rank, size = embed.plan(sequences), distributed.rank(), distributed.size()
     rounds = [batches[first : first + size] for first in range(0, len(batches), size)]
     embeddings = torch.empty(0 if rank else len(sequences), *embed.shape)
-    for turn in track(rounds, "Embedding") if progress else rounds:
-        if rank >= len(turn):
-            break
-        own = embed([sequences[index] for index in turn[rank]])
+    own_batches = embed.each(sequences, batches[rank::size])
+    for turn, own in zip(track(rounds, "Embedding") if progress else rounds, own_batches, strict=False):
         if rank:
             dist.send(own.contiguous(), 0)
             continue
@@ -89,11 +115,3 @@ def _embed(embedder: Embedder, clips: Clips) -> Tensor:
     clips = clips.to(embedder.device)
     with full_precision():
         return embedder(model_input(clips.frames), clips.frame_numbers, clips.lengths).float().cpu()
-
-
-def _check_kernels(embedder: Embedder, clips: Clips, got: Tensor) -> None:
-    with without_triton():
-        expected = _embed(Embedder(embedder.model), clips)
-    error = (got - expected).norm() / expected.norm()
-    if expected.isfinite().all() and not error <= MAX_PATH_ERROR:
-        raise GaitFormerError(f"the Triton kernels are off by {error:.2g} from PyTorch. Run without --fused")

@@ -32,8 +32,8 @@ def embed_items(embed: BatchEmbedder, items: list[Item], on_error: Callable[[str
     with counting("Embedding", len(items)) as progress, closing(_windows(items, result, on_error)) as windows:
         for sequences in windows:
             done = first = len(result.kept) - len(sequences)
-            for batch in embed.plan(sequences):
-                values = embed([sequences[index] for index in batch])
+            batches = embed.plan(sequences)
+            for batch, values in zip(batches, embed.each(sequences, batches), strict=True):
                 if not values.isfinite().all():
                     raise InputError("the model gives embeddings that are not finite")
                 result.values[[first + index for index in batch]] = values
@@ -63,7 +63,7 @@ def _windows(
             result.lost_files += [
                 drop._replace(path=f"{label.path}/{drop.path}")
                 for drop in reading.drops
-                if drop.what == "file"
+                if drop.what != "frame"
             ]
             window.append(Sequence(label, reading.frames, reading.numbers))
             if (held := held + len(reading.frames)) >= _HELD_FRAMES:

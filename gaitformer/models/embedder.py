@@ -44,11 +44,11 @@ class Embedder:
         if not (self.uses_graphs and 0 < frames.shape[:2].numel() <= GRAPH_FRAMES):
             return self._embed(*inputs)
         shape = tuple(None if x is None else (x.shape, x.dtype, x.device) for x in inputs)
+        graph = None
         if shape in self._graphs:
-            graph = self._graphs.pop(shape) or Graph(self._embed, inputs, self.device)
-            embeddings = graph.replay(inputs)
-        else:
-            graph, embeddings = None, self._embed(*inputs)
+            recorded = self._graphs.pop(shape) or Graph(self._embed, inputs, self.device)
+            graph = recorded if recorded.checked else None
+        embeddings = graph.replay(inputs) if graph else self._embed(*inputs)
         self._graphs[shape] = graph
         if len(self._graphs) > _REMEMBERED_SHAPES:
             self._graphs.popitem(last=False)
@@ -66,14 +66,18 @@ class Embedder:
 
 
 class Graph:
-    """`function` for inputs of one shape, recorded once. Its first replay must equal a plain call."""
+    """`function` for inputs of one shape, recorded once. Its first replay must equal a plain call.
+
+    Where the plain call's result is not finite, nothing can be compared, and the graph is not `checked`.
+    """
 
     def __init__(self, function: Callable[..., Tensor], inputs: Inputs, device: torch.device) -> None:
         with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
             self._inputs = [None if x is None else x.detach().clone() for x in inputs]
             expected, self._output, self._launch = capture(lambda: function(*self._inputs), device)
         error = (self.replay(inputs) - expected).float().norm()
-        if error > 16 * torch.finfo(expected.dtype).eps * expected.float().norm():
+        self.checked = bool(expected.isfinite().all())
+        if self.checked and not error <= 16 * torch.finfo(expected.dtype).eps * expected.float().norm():
             raise GaitFormerError("a CUDA graph's replay disagrees with the plain run; embed without --fused")
 
     @torch.no_grad()
@@ -85,14 +89,27 @@ class Graph:
         return self._output.clone()
 
 
+@contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Make cuBLAS take its workspace from the graph's own memory, as `torch.compile` does for its graphs.
+
+    Otherwise graphs that were captured on one stream share a workspace, and dropping any of them frees it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def capture(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Tensor, Callable[[], None]]:
     """A plain run's result; the tensor that each replay refills; and the replay."""
     with torch.cuda.device(device):
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # libraries set up their workspaces for each stream
+        with torch.cuda.stream(stream):  # kernels compile, and libraries set up, before the capture
             expected = work()
         torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _own_workspace(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = work()
     return expected, output, graph.replay

@@ -13,14 +13,7 @@ from gaitformer.configs.schema import Config
 from gaitformer.data.augment import apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.source import in_order
-
-
-class Batch(NamedTuple):
-    """This process's clips, and the labels of every process's."""
-
-    frames: Tensor  # [N, T, 64, 44] in 0..1
-    frame_numbers: Tensor
-    labels: Tensor
+from gaitformer.training.step import Batch
 
 
 class HostBatch(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,15 @@ from gaitformer.configs.schema import Config, OptimizerConfig
 from gaitformer.devices import autocast
 from gaitformer.models.base import GaitModel
 from gaitformer.training import parallel
-from gaitformer.training.batches import Batch
 from gaitformer.training.losses import training_losses
+
+
+class Batch(NamedTuple):
+    """This process's clips, and the labels of every process's."""
+
+    frames: Tensor  # [N, T, 64, 44] in 0..1
+    frame_numbers: Tensor
+    labels: Tensor
 
 
 def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:

@@ -113,10 +113,32 @@ def test_large_batches_and_forgotten_shapes_are_not_captured(graphs, monkeypatch
     assert captures == []
 
 
-def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch):
+@pytest.mark.parametrize("factor", [1.01, torch.nan, torch.inf])
+def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch, factor):
     embedder, _ = graphs
-    monkeypatch.setattr(module, "capture", lambda work, _: (work(), 1.01 * work(), lambda: None))
+    monkeypatch.setattr(module, "capture", lambda work, _: (work(), factor * work(), lambda: None))
     batch = clips(embedder.device)
     embedder(*batch)
     with pytest.raises(GaitFormerError, match="replay disagrees"):
         embedder(*batch)
+
+
+def test_a_graph_that_could_not_be_checked_is_not_kept(graphs):
+    embedder, captures = graphs
+    frames, *timing = clips(embedder.device)
+    assert all(embedder(frames * torch.nan, *timing).isnan().all() for _ in range(2))
+    assert all(embedder(frames, *timing).isfinite().all() for _ in range(2))
+    assert len(captures) == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_graph_outlives_others_from_its_stream(graphs):
+    """PyTorch hands out 32 streams in turn, and frees a stream's cuBLAS workspace with any of its graphs."""
+    embedder, _ = graphs
+    batch = clips(embedder.device)
+    expected = [embedder(*batch) for _ in range(2)][1]
+    matrix = torch.randn(64, 64, device=embedder.device)
+    for _ in range(40):
+        module.Graph(lambda x: x @ x, (matrix,), embedder.device)
+    torch.cuda.empty_cache()
+    assert torch.equal(embedder(*batch), expected)

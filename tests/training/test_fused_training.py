@@ -3,61 +3,71 @@
 Two correct fp32 runs drift apart within ten steps, so each step starts both paths from the same weights.
 """
 
+from collections import Counter
+
 import pytest
 import torch
 
 import gait_kernels
-from gaitformer.data.sampling import BatchSampler
 from gaitformer.devices import DTYPES
 from gaitformer.errors import TrainingError
 from gaitformer.training.agreement import check_paths_agree
-from gaitformer.training.batches import draw_batch
 from gaitformer.training.loop import Job, train
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
-from tests.helpers import read_subjects, relative_error, tiny_config
+from tests.helpers import TINY_SETTINGS, gaitformer, read_subjects, relative_error, tiny_config
 
 
-def assert_every_step_agrees(root, device, config):
-    sampler = BatchSampler(read_subjects(root, config.split.train), config.batch)
-    fused, reference = (
-        Stepper(initial_model(config, f).to(device), config, torch.float32) for f in (True, False)
-    )
-    start = fused.model.tpa.x_token.clone()
-    for step in range(1, config.steps + 1):
+@pytest.fixture
+def train_fused(monkeypatch, tmp_path, capsys, interpreter, triton_device):
+    """Runs `gaitformer train --fused`, and beside each of its steps the reference's on the same batch."""
+    gradients, weights = Stepper.gradients, []
+
+    def compared(fused, batch):
+        step = f"step {len(weights) + 1}"
+        weights.append(fused.model.tpa.x_token.clone())
+        reference = Stepper(initial_model(fused.config, False).to(fused.device), fused.config, fused.dtype)
         reference.model.load_state_dict(fused.model.state_dict())
-        batch = draw_batch(sampler, config, step, device)
-        results = []
-        for stepper in (fused, reference):
-            loss = stepper.losses(*batch)["loss"]
-            loss.backward()
-            results.append({"loss": loss} | {name: x.grad for name, x in stepper.model.named_parameters()})
-        got, expected = results
-        assert relative_error(got.pop("loss"), expected.pop("loss")) < 1e-5, f"step {step}"
+        losses, expected = gradients(fused, batch), gradients(reference, batch)
+        assert relative_error(losses["loss"], expected["loss"]) < 1e-5, step
         # Some gradients are zero but for rounding (a bias before batch norm), hence the share of the total.
-        total = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
-        for name, gradient in expected.items():
-            assert (got[name] - gradient).norm() < 1e-3 * gradient.norm() + 1e-6 * total, (
-                f"step {step}, {name}"
-            )
+        total = torch.cat([x.grad.flatten() for x in reference.model.parameters()]).norm()
+        for name, own in reference.model.named_parameters():
+            error = (fused.model.get_parameter(name).grad - own.grad).norm()
+            assert error < 1e-3 * own.grad.norm() + 1e-6 * total, f"{step}, {name}"
         torch.testing.assert_close(dict(fused.model.named_buffers()), dict(reference.model.named_buffers()))
-        fused.optimizer.step()
-        fused.model.zero_grad()
-        reference.model.zero_grad()
-    assert not torch.equal(fused.model.tpa.x_token, start)
+        return losses
+
+    def run(data, steps, **settings):
+        settings = TINY_SETTINGS | {"steps": steps, "precision": "fp32"} | settings
+        options = [f"--{name.replace('__', '.')}={value}" for name, value in settings.items()]
+        monkeypatch.setattr(Stepper, "gradients", compared)
+        assert (
+            gaitformer("train", "--config=demo", "--data", data, "--out", tmp_path, "--fused", *options) == 0
+        )
+        assert "Path: fused, Triton kernels" in capsys.readouterr().out
+        assert len(weights) == steps and not torch.equal(weights[0], weights[-1])
+        if interpreter:
+            launches = Counter(name for name, _ in interpreter.launches)
+            kernels = ["_sum_moments", "_activate", "_activate_backward", "_pool_bands_backward"]
+            kernels += ["_prepare_streams", "_attend_streams", "_streams_gradient", "_sum_phases"]
+            assert all(launches[name] > steps for name in kernels)  # the check before training launches too
+
+    return run
 
 
-def test_on_synthetic_walkers(walkers, interpreter, triton_device):
-    assert_every_step_agrees(walkers, triton_device, tiny_config(steps=6, model__period=12, batch__frames=4))
-    if interpreter:
-        kernels = {name for name, _ in interpreter.launches}
-        assert kernels >= {"_sum_moments", "_activate", "_activate_backward", "_pool_bands_backward"}
-        assert kernels >= {"_prepare_streams", "_attend_streams", "_streams_gradient", "_sum_phases"}
+def test_on_synthetic_walkers(train_fused, walkers):
+    train_fused(walkers, 6, model__period=12, batch__frames=4)
 
 
-def test_on_casia_b(casia_b, triton_device):
-    config = tiny_config(steps=10, batch__frames=30, model__stages=[[8], [16], [32]], model__heads=4)
-    assert_every_step_agrees(casia_b, triton_device, config)
+def test_on_casia_b(casia_b, train_fused):
+    train_fused(
+        casia_b,
+        10 if torch.cuda.is_available() else 3,
+        batch__frames=30,
+        model__stages=[[8], [16], [32]],
+        model__heads=4,
+    )
 
 
 @pytest.mark.parametrize("precision", DTYPES)

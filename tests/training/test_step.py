@@ -5,10 +5,9 @@ from copy import deepcopy
 import pytest
 import torch
 
-from gaitformer.training.batches import Batch
 from gaitformer.training.losses import training_losses
 from gaitformer.training.starting import initial_model
-from gaitformer.training.step import Stepper
+from gaitformer.training.step import Batch, Stepper
 from tests.helpers import relative_error, tiny_config
 
 
