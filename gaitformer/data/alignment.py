@@ -33,25 +33,37 @@ def is_blank(frame: Frames) -> bool:
     return cv2.sumElems(frame)[0] <= BLANK_SUM
 
 
-def are_aligned(sample: list[Frames]) -> bool:
-    """Whether the body spans the height and is centred, in frames of one size that are not blank."""
-    height, width = sample[0].shape
-    slack, off_centre, middle = max(1, round(_SLACK * height)), round(_OFF_CENTRE * height), width // 2
-    reaches = np.array([frame[:slack].max() > 63 and frame[-slack:].max() > 63 for frame in sample])
-    if reaches.mean() < 0.5:
+def _slack(height: int) -> int:
+    return max(1, round(_SLACK * height))
+
+
+def reaches_the_top(frame: Frames) -> bool:
+    return cv2.countNonZero(frame[: _slack(len(frame))]) > 0
+
+
+def are_aligned(sample: Frames) -> bool:
+    """Whether the body spans the height and is centred, in some frames [T, H, W] of one walk."""
+    _, height, width = sample.shape
+    quarter, middle = height // 4, width // 2
+    lit = (sample > 63).astype(np.float32)  # sums of floats are the quickest, as matrix products
+    rows = lit @ np.ones(width, np.float32)
+    mass = rows.sum(axis=1)
+    reaches = rows[:, : _slack(height)].any(axis=1) & rows[:, -_slack(height) :].any(axis=1)
+    shown, reaching = np.count_nonzero(mass), np.count_nonzero(reaches)
+    if not 0 < shown <= 2 * reaching:
         return False
-    lit = np.stack(sample) > 63
-    columns = lit.sum(axis=1, dtype=np.int32).cumsum(axis=1)
-    offsets = abs((2 * columns < columns[:, -1:]).sum(axis=1) - middle)
     # Specks can reach the top and the bottom too, but they leave rows without two pixels side by side.
-    body = lit[reaches, :, max(0, middle - height // 3) : middle + height // 3]
-    filled = (body[:, :, 1:] & body[:, :, :-1]).any(axis=2).sum(axis=1) >= _FILLED_ROWS * height
-    rows = body.sum(axis=2, dtype=np.int32)
-    ends = np.minimum(rows[:, : height // 4].sum(axis=1), rows[:, -height // 4 :].sum(axis=1))
-    filled &= ends >= _AT_EACH_END * rows.sum(axis=1)  # and a pole has too little of the mass
+    # A pole has such rows, but too little of the mass.
+    body = lit[:, :, max(0, middle - height // 3) : middle + height // 3]
+    solid = np.count_nonzero(np.einsum("thw,thw->th", body[:, :, 1:], body[:, :, :-1]), axis=1)
+    ends = np.minimum(rows[:, :quarter].sum(axis=1), rows[:, -quarter:].sum(axis=1))
+    filled = reaches & (solid >= _FILLED_ROWS * height) & (ends >= _AT_EACH_END * mass)
+    columns = (np.ones(height, np.float32) @ lit).cumsum(axis=1)
+    offsets = abs(np.count_nonzero(2 * columns < mass[:, None], axis=1) - middle)
+    roughly = np.count_nonzero(reaches & (offsets <= _OFF_CENTRE * height)) >= _MOST * shown
     # Alignment without clean-up shrinks the body in some frames, but then it has centred them exactly.
-    centred = (reaches & (offsets <= off_centre)).mean() >= _MOST or (offsets <= 1).mean() >= 0.9
-    return bool(centred and filled.mean() >= 0.5)
+    exactly = np.count_nonzero(offsets <= 1) >= 0.9 * shown
+    return bool((roughly or exactly) and 2 * np.count_nonzero(filled) >= reaching)
 
 
 def align(frame: Frames) -> Frames | None:

@@ -14,6 +14,7 @@ _USUAL = (0, 1, 2)
 _ORDERS = (_USUAL, (2, 0, 1), (0, 2, 1), (2, 1, 0), (1, 0, 2), (1, 2, 0))
 _MIN_FRAMES = 5  # a shorter axis, anywhere but first, holds colours or coordinates
 _SAMPLED_FRAMES = 9
+_ENOUGH = 3  # people in a row settle it for the usual order
 _LANDSCAPE = 1.2
 
 _BULK = (0.07, 0.45)  # a body's area, over its height squared
@@ -34,7 +35,7 @@ def in_time_order(array: Frames) -> Frames | None:
         frames = array.transpose(order)
         if not _fits(frames) or (order != _USUAL and len(frames) < _MIN_FRAMES):
             continue
-        share = np.mean(_likenesses(frames, usual=order == _USUAL) > 0)
+        share = float(np.mean(_likenesses(frames, usual=order == _USUAL) > 0))
         if share >= (1 / 2 if order == _USUAL else 2 / 3):
             return _across_the_picture(frames)
         if order == _USUAL or share >= best_share + 1 / 3:
@@ -43,7 +44,7 @@ def in_time_order(array: Frames) -> Frames | None:
 
 
 def _looks_aligned(array: Frames) -> bool:
-    return are_aligned(list(array[:: 1 + len(array) // 8]))
+    return are_aligned(array[:: 1 + len(array) // 8])
 
 
 def _fits(frames: Frames) -> bool:
@@ -73,6 +74,8 @@ def _likenesses(frames: Frames, usual: bool = False) -> NDArray[np.float64]:
                 # Noise lies near the background's level, and so do the labels inside a bright outline.
                 first = _likeness((distance > strongest // 2).view(np.uint8), usual)
                 scores.append(first or _likeness((distance > 0).view(np.uint8), usual))
+            if usual and len(scores) == _ENOUGH and all(scores):
+                return np.array(scores)
         if 2 * len(scores) >= _SAMPLED_FRAMES:
             break
     return np.array(scores or [0.0])
@@ -83,7 +86,7 @@ def _likeness(mask: Frames, usual: bool) -> float:
 
     The usual order has the benefit of the doubt, since a clock or a poor mask can hide the head.
     """
-    if 0 < (lines := mask.all(axis=1)).sum() <= _LINES * len(mask):
+    if 0 < (lines := mask.min(axis=1) > 0).sum() <= _LINES * len(mask):
         mask = mask * ~lines[:, None]
     figures = figures_in(mask)
     for figure in figures:

@@ -103,15 +103,24 @@ def figure_of(blobs: list[Blob]) -> Figure:
 def blobs_in(frame: Frames) -> list[Blob]:
     """The weightiest first."""
     outlines, family = cv2.findContours(frame, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
+    if len(outlines) == 1:
+        return [_blob(outlines[0], _area(outlines[0]))]
     parents = family[0, :, 3].tolist() if outlines else []
     outer = sorted((i for i, parent in enumerate(parents) if parent < 0), key=lambda i: -len(outlines[i]))
-    # An outline runs through the centres of the pixels at the edge, so half of each lies beyond it.
-    areas = {i: cv2.contourArea(outlines[i]) + len(outlines[i]) / 2 + 1 for i in outer[:_MAX_BLOBS]}
+    areas = {i: _area(outlines[i]) for i in outer[:_MAX_BLOBS]}
     for hole, parent in zip(outlines, parents, strict=True):
         if parent in areas:
-            areas[parent] -= cv2.contourArea(hole) - len(hole) / 2 + 1
-    blobs = [Blob(outlines[i], Box(*cv2.boundingRect(outlines[i])), area) for i, area in areas.items()]
-    return sorted(blobs, key=weight, reverse=True)
+            areas[parent] -= _area(hole) - len(hole)
+    return sorted((_blob(outlines[i], area) for i, area in areas.items()), key=weight, reverse=True)
+
+
+def _blob(outline: MatLike, area: float) -> Blob:
+    return Blob(outline, Box(*cv2.boundingRect(outline)), area)
+
+
+def _area(outline: MatLike) -> float:
+    """An outline runs through the centres of the pixels at the edge, so half of each lies beyond it."""
+    return cv2.contourArea(outline) + len(outline) / 2 + 1
 
 
 def figures_in(frame: Frames) -> list[Figure]:
@@ -119,7 +128,9 @@ def figures_in(frame: Frames) -> list[Figure]:
 
 
 def gather(blobs: list[Blob]) -> list[Figure]:
-    """The few largest figures. Each grows from the largest blob that is left, by what lies within reach."""
+    """The few weightiest figures. Each grows from the first blob that is left, by what lies within reach."""
+    if len(blobs) == 1:
+        return [figure_of(blobs)]
     figures: list[Figure] = []
     blobs = _without_text(blobs)
     while blobs and len(figures) < _MAX_FIGURES:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from itertools import islice
 
 import cv2
@@ -17,13 +18,14 @@ from gaitformer.data.numbering import check_frame_count, frame_numbers, number_f
 from gaitformer.data.sequence import Drop, clean_name
 
 _HELD_BYTES = 2**27  # of decoded frames; the rest are decoded again
+_LARGE = 2**18  # pixels
 
 Timed = Iterator[tuple[Decimal, Frames]]
 
 
 @dataclass
 class Clip:
-    frames: Callable[[], Iterable[Frames]]  # an array, where the walk is one
+    frames: Callable[[], Iterable[Frames]]
     shapes: list[tuple[int, ...]]
     counts: Counts
     sample: list[Frames]  # frames that are not black, from all over the walk
@@ -33,16 +35,19 @@ class Clip:
     drops: list[Drop] = field(default_factory=list)
 
 
+def frame_name(file_name: str, index: int) -> str:
+    return f"{clean_name(file_name)}[{index}]"
+
+
 def _numbered(name: str, count: int) -> list[str]:
-    shown = clean_name(name)
-    return [f"{shown}[{index}]" for index in range(count)]
+    return [frame_name(name, index) for index in range(count)]
 
 
 def from_array(name: str, array: Frames) -> Clip:
     check_frame_count("the array", count := len(array))
     shown = np.flatnonzero(array.any(axis=(1, 2)))
     sample = [array[index] for index in shown[:: 1 + len(shown) // SAMPLED_FRAMES]]
-    counts = count_levels(array) if count else np.zeros(256)
+    counts = count_levels(array)
     shapes = [array.shape[1:]] * count
     return Clip(lambda: array, shapes, counts, sample, _numbered(name, count), list(range(count)))
 
@@ -99,31 +104,35 @@ def _decode(file: File, content: bytes) -> Frames:
 
 
 def _hold(frames: Iterator[Frames], again: Callable[[int], Iterator[Frames]]) -> Clip:
-    """Go through `frames` once. `again(n)` gives them from the n-th on, for those that could not be held.
-
-    Only the box around a frame's content is held, which for a clean mask is a small part of it.
-    """
-    held: list[tuple[tuple[slice, slice], Frames]] = []
+    """Go through `frames` once. `again(n)` gives them from the n-th on, for those that could not be held."""
+    held: list[Callable[[], Frames]] = []
     shapes, counts, sample, size, shown, stride = [], np.zeros(256), [], 0, 0, 1
     for frame in frames:
-        left, top, width, height = cv2.boundingRect(frame)
-        region = np.s_[top : top + height, left : left + width]
         shapes.append(frame.shape)
-        counts += count_levels(frame)
-        if (size := size + width * height) <= _HELD_BYTES:
-            held.append((region, frame[region].copy()))
-        if width and shown % stride == 0:
-            sample.append(frame)
+        counts += (own := count_levels(frame))
+        if size <= _HELD_BYTES:
+            unpack, packed_bytes = _packed(frame)
+            held.append(unpack)
+            size += packed_bytes
+        if own[0] < frame.size:
+            sample += [frame] * (shown % stride == 0)
+            shown += 1
         if len(sample) > SAMPLED_FRAMES:
             sample, stride = sample[::2], 2 * stride
-        shown += width > 0
 
     def replay() -> Iterator[Frames]:
-        for (region, content), shape in zip(held, shapes, strict=False):
-            frame = np.zeros(shape, np.uint8)
-            frame[region] = content
-            yield frame
+        yield from (unpack() for unpack in held)
         if len(held) < len(shapes):
             yield from again(len(held))
 
     return Clip(replay, shapes, counts, sample)
+
+
+def _packed(frame: Frames) -> tuple[Callable[[], Frames], int]:
+    """What gives the frame back, and how many bytes that holds: of a large mask, only its content's box."""
+    if frame.size <= _LARGE:
+        return lambda: frame, frame.size
+    left, top, width, height = cv2.boundingRect(frame)
+    content = frame[top : top + height, left : left + width].copy()
+    margins = (top, frame.shape[0] - top - height), (left, frame.shape[1] - left - width)
+    return partial(np.pad, content, margins), content.size

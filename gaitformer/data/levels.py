@@ -38,6 +38,8 @@ class Levels:
 
 
 def count_levels(frames: Frames) -> Counts:
+    if frames.size == 0:
+        return np.zeros(256)
     rows = frames.reshape(-1, frames.shape[-1])
     total, lit = cv2.sumElems(rows)[0], cv2.countNonZero(rows)
     high = 255 if total == 255 * lit else int(rows.max())

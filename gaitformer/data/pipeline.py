@@ -1,7 +1,7 @@
 """From the decoded frames of one walk to aligned ones: levels, then clean-up, then alignment."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -9,14 +9,19 @@ from numpy.typing import NDArray
 
 from gaitformer.data import alignment
 from gaitformer.data.alignment import ALIGNED_SHAPES, BLANK_SUM, Frames
+from gaitformer.data.arrays import as_frames
 from gaitformer.data.cleaning import Masks, clean, roughness
-from gaitformer.data.clips import Clip
+from gaitformer.data.clips import Clip, frame_name, from_array
 from gaitformer.data.files import NotAWalk
 from gaitformer.data.images import NOT_SILHOUETTES
 from gaitformer.data.levels import Levels, judge
+from gaitformer.data.numbering import check_frame_count
 from gaitformer.data.sequence import SIZE, Drop
+from gaitformer.data.values import are_logits
 
 _NOISE = 0.15  # in roughness
+
+Shapes = tuple[tuple[int, int], ...]
 
 
 class Method(NamedTuple):
@@ -24,9 +29,7 @@ class Method(NamedTuple):
 
     align: bool = False  # also those that look aligned
     clean: bool = True
-    published: bool = (
-        False  # a public dataset: no clean-up, and frames of the model's height stay as they are
-    )
+    published: bool = False  # a public dataset: no clean-up, and 64x64 or 64x44 frames stay as they are
 
 
 class Reading(NamedTuple):
@@ -37,18 +40,42 @@ class Reading(NamedTuple):
     plain: bool = True  # whether the input held masks, and not labels or scores from which they were made
 
 
+def process_array(name: str, array: NDArray[Any], method: Method) -> Reading:
+    """Read a walk from an array of any numbers. `name` is that of its file."""
+    if not _is_ready(array, method):
+        reading = process(from_array(name, as_frames(array, method.published)), method)
+        scores = array.size > 0 and (array.squeeze().ndim > 3 or are_logits(array))
+        return reading._replace(plain=reading.plain and not scores)
+    check_frame_count("the array", len(array := np.ascontiguousarray(array)))
+    sums = cv2.reduce(array.reshape(len(array), -1), 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S).ravel()
+    kept, blank = np.flatnonzero(sums > BLANK_SUM), np.flatnonzero(sums <= BLANK_SUM)
+    drops = [Drop("frame", "blank", frame_name(name, int(index))) for index in blank]
+    return Reading(alignment.fit(array)[kept], kept - kept[:1], drops)
+
+
+def _is_ready(array: NDArray[Any], method: Method) -> bool:
+    """The usual pickle, white on black and aligned, needs no work on each frame."""
+    if method.align or array.dtype != np.uint8 or array.shape[1:] not in ALIGNED_SHAPES:
+        return False
+    sample = array[:: 1 + len(array) // 8]
+    lit, white = np.count_nonzero(sample), np.count_nonzero(sample == 255)
+    if not (3 * white > 2 * lit and 2 * lit < sample.size and not sample[:, 0, [0, -1]].any()):
+        return False
+    return _is_trusted(array.shape[1:], method) or alignment.are_aligned(sample)
+
+
+def _is_trusted(shape: tuple[int, ...], method: Method) -> bool:
+    """A public dataset's frames of the model's height count as aligned, however their owners did it."""
+    return method.published and shape in ALIGNED_SHAPES and shape[0] == SIZE
+
+
 def process(clip: Clip, method: Method) -> Reading:
     # Among crops of many sizes, one may have an aligned frame's size by chance.
     shape, count = (Counter(clip.shapes).most_common(1) or [((), 0)])[0]
     one_size = not method.align and 2 * count > len(clip.shapes)
     levels = judge(clip.counts, clip.sample, clip.lossy, one_size and shape in ALIGNED_SHAPES)
-    aligned = one_size and (
-        (method.published and shape in ALIGNED_SHAPES and shape[0] == SIZE)
-        or _are_aligned(clip, levels, shape)
-    )
+    aligned = one_size and (_is_trusted(shape, method) or _are_aligned(clip, levels, shape))
     fitted = ALIGNED_SHAPES if aligned and shape in ALIGNED_SHAPES else ()
-    if fitted and levels.table is None and isinstance(array := clip.frames(), np.ndarray):
-        return _fit_whole(array, clip.names)
 
     def to_mask(frame: Frames) -> Frames:
         frame = levels.apply(frame)
@@ -56,7 +83,7 @@ def process(clip: Clip, method: Method) -> Reading:
             return frame
         return alignment.threshold(frame) if clip.lossy else alignment.remove_noise(frame)
 
-    if clip.sample and roughness(levels.apply(clip.sample[len(clip.sample) // 2])) > _NOISE:
+    if clip.sample and all(roughness(levels.apply(frame)) > _NOISE for frame in clip.sample):
         raise NotAWalk(f"is noise, without any solid shape: {NOT_SILHOUETTES}")
     if method.clean and not (method.published or aligned):
         masks = clean(clip, to_mask)
@@ -68,19 +95,17 @@ def process(clip: Clip, method: Method) -> Reading:
 def _are_aligned(clip: Clip, levels: Levels, shape: tuple[int, ...]) -> bool:
     sample = [levels.apply(frame) for frame in clip.sample if frame.shape == shape]
     sample = [frame for frame in sample if not alignment.is_blank(frame)]
-    return bool(sample) and not levels.bordered and alignment.are_aligned(sample)
+    if levels.bordered or 2 * sum(map(alignment.reaches_the_top, sample)) < max(len(sample), 1):
+        return False  # nearly every camera's picture, which is large, ends here
+    return alignment.are_aligned(np.stack(sample))
 
 
-def _fit_whole(array: Frames, names: list[str]) -> Reading:
-    """The usual pickle of aligned frames needs no work on each frame."""
-    sums = cv2.reduce(array.reshape(len(array), -1), 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S).ravel()
-    kept = np.flatnonzero(sums > BLANK_SUM)
-    drops = [Drop("frame", "blank", names[index]) for index in np.flatnonzero(sums <= BLANK_SUM)]
-    return Reading(alignment.fit(array)[kept], kept - kept[:1], drops)
-
-
-def _align(clip: Clip, masks: Masks, fitted: tuple) -> Reading:
+def _to_size(mask: Frames, fitted: Shapes) -> Frames | None:
     """Masks with a shape in `fitted` are aligned already."""
+    return alignment.fit(mask[None])[0] if mask.shape in fitted else alignment.align(mask)
+
+
+def _align(clip: Clip, masks: Masks, fitted: Shapes) -> Reading:
     results = np.empty((len(clip.names), SIZE, SIZE), np.uint8)
     kept, drops, cleaned = list[int](), list(clip.drops), 0
     for name, number, (mask, changed) in zip(clip.names, clip.numbers, masks, strict=True):
@@ -88,9 +113,7 @@ def _align(clip: Clip, masks: Masks, fitted: tuple) -> Reading:
             drops.append(Drop("frame", "the walker is not in it", name))
         elif alignment.is_blank(mask):
             drops.append(Drop("frame", "blank", name))
-        elif (
-            result := alignment.fit(mask[None])[0] if mask.shape in fitted else alignment.align(mask)
-        ) is None:
+        elif (result := _to_size(mask, fitted)) is None:
             drops.append(Drop("frame", "too thin to align", name))
         else:
             results[len(kept)], cleaned = result, cleaned + changed

@@ -5,13 +5,12 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from gaitformer.data import clips
-from gaitformer.data.arrays import as_frames, list_npz, read_npy
+from gaitformer.data.arrays import list_npz, read_npy
 from gaitformer.data.choosing import SPARE, choose, sort_names
 from gaitformer.data.files import (
     File,
@@ -27,9 +26,8 @@ from gaitformer.data.files import (
 from gaitformer.data.images import decode_pages, is_lossy
 from gaitformer.data.numbering import check_frame_count
 from gaitformer.data.pickles import unpickle_array
-from gaitformer.data.pipeline import Method, Reading, process
+from gaitformer.data.pipeline import Method, Reading, process, process_array
 from gaitformer.data.sequence import Label, Sequence
-from gaitformer.data.values import are_logits
 from gaitformer.data.videos import decode_video
 from gaitformer.errors import InputError
 
@@ -91,7 +89,7 @@ def read_array(masks: ArrayLike, name: str) -> Reading:
             array = np.asarray(masks)
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"is no array of masks [T, height, width] ({error})") from None
-        reading = _read_array("", array, _DEFAULT)
+        reading = process_array("", array, _DEFAULT)
     return usable(name, reading)
 
 
@@ -136,7 +134,7 @@ def _read_walk(where: str, file: File, method: Method) -> Reading:
     with naming(path):
         content = file.read()
         if kind in ("pkl", "npy"):
-            return _read_array(file.name, (unpickle_array if kind == "pkl" else read_npy)(content), method)
+            return process_array(file.name, (unpickle_array if kind == "pkl" else read_npy)(content), method)
         if kind != "npz":
             decode = partial(decode_video if is_video(file.name) else decode_pages, content)
             lossy = is_video(file.name) or is_lossy(content)
@@ -144,9 +142,3 @@ def _read_walk(where: str, file: File, method: Method) -> Reading:
         members = [File(name, 0, 0, read) for name, read in list_npz(content).items()]
     reading = read_files(path, members, method)
     return reading._replace(drops=[drop._replace(path=f"{file.name}/{drop.path}") for drop in reading.drops])
-
-
-def _read_array(name: str, array: NDArray[Any], method: Method) -> Reading:
-    reading = process(clips.from_array(name, as_frames(array, method.published)), method)
-    scores = array.size > 0 and (array.squeeze().ndim > 3 or are_logits(array))
-    return reading._replace(plain=reading.plain and not scores)

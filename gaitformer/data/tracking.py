@@ -13,6 +13,7 @@ _MAX_GROWTH = log(2)  # of a track's weight from one frame to the next
 _MAX_PAUSE = 15  # frames
 _RIVAL = 0.8  # a second track with this share of the walker's weight could be the walker too
 _NEIGHBOURS = 4  # the frames on each side that give the walker's usual height
+_FLASH = 4  # times the usual area
 _STEADY = 1.04  # the height stays within this factor of the usual one
 
 Track = dict[int, Figure]  # by the index of the frame
@@ -26,13 +27,13 @@ def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | N
         return [None] * len(blobs)
     if len(set(shapes)) > 1:  # crops: neither places nor sizes can be compared between frames
         return [max(own, key=weight, default=None) for own in figures]
-    lowest = _MIN_HEIGHT * np.percentile([max(own, key=weight).box.height for own in figures if own], 75)
+    heights = sorted(own[0].box.height for own in figures if own)
+    lowest = _MIN_HEIGHT * heights[3 * len(heights) // 4]
     walker = _choose([[figure for figure in own if figure.box.height >= lowest] for own in figures])
     _add_glimpses(walker, figures, lowest)
     walker = _without_clutter(walker, blobs, shapes[0])
-    return [
-        _of_usual_height(walker, index, own) if index in walker else None for index, own in enumerate(blobs)
-    ]
+    walker = _without_flashes(walker)
+    return [_of_usual_height(walker, i, own) if i in walker else None for i, own in enumerate(blobs)]
 
 
 def _distance(a: Figure, b: Figure) -> float:
@@ -115,13 +116,26 @@ def _without_clutter(walker: Track, blobs: list[list[Blob]], shape: Shape) -> Tr
     return walker | loose
 
 
+def _around(walker: Track, index: int) -> list[Figure]:
+    return [walker[i] for i in range(index - _NEIGHBOURS, index + _NEIGHBOURS + 1) if i in walker]
+
+
+def _without_flashes(walker: Track) -> Track:
+    """A background subtractor turns much of the picture white at its start, or when the light changes."""
+    suspect = _FLASH * median(figure.area for figure in walker.values())
+    return {
+        index: figure
+        for index, figure in walker.items()
+        if figure.area < suspect or figure.area < _FLASH * median(x.area for x in _around(walker, index))
+    }
+
+
 def _of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
     """The walker in one frame, with other loose parts if those give the height of the frames around."""
     figure = walker[index]
     if len(blobs) == 1:
         return figure
-    around = range(index - _NEIGHBOURS, index + _NEIGHBOURS + 1)
-    usual = median(walker[other].box.height for other in around if other in walker)
+    usual = median(other.box.height for other in _around(walker, index))
     if figure.box.height < usual / _STEADY:
         return _completed(figure, blobs, usual)
     return _trimmed(figure, usual)

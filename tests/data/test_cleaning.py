@@ -154,6 +154,13 @@ def test_frames_without_the_walker_go_and_leave_a_gap(spoil):
     np.testing.assert_array_equal(reading.frames, plainly_aligned(masks[kept]))
 
 
+def test_frames_that_a_flash_has_turned_white_go():
+    spoiled = painted(painted(filmed(), 0), np.s_[7:9, 30:150, 10:300])
+    np.testing.assert_array_equal(
+        read(spoiled).frames, np.delete(plainly_aligned(filmed()), [0, 7, 8], axis=0)
+    )
+
+
 def test_a_bystander_does_not_take_over_when_the_walker_has_left():
     masks = np.pad(filmed(), ((0, 0), (100, 0), (0, 0)))
     spoiled = painted(masks, np.s_[12:], 0)

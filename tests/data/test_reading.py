@@ -141,7 +141,9 @@ def test_jpeg_masks_are_cropped_to_the_body(tmp_path, convert):
     assert np.abs(frames.astype(int) - CLEAN).mean() < 2
 
 
-def test_frames_beyond_what_is_held_are_decoded_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("large", [0, RAW[0].size])
+def test_frames_beyond_what_is_held_are_decoded_again(tmp_path, monkeypatch, large):
+    monkeypatch.setattr(clips, "_LARGE", large)
     monkeypatch.setattr(clips, "_HELD_BYTES", RAW[0].nbytes // 4)
     np.testing.assert_array_equal(read(tmp_path, list(map(FORMS["0/1"], RAW))).frames, CLEAN)
 
