@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaitformer.data.alignment import ALIGNED_SHAPES, Frames, are_aligned
-from gaitformer.data.blobs import figures_in, weight
+from gaitformer.data.blobs import MAX_BULK, MIN_BULK, figures_in, weight
 from gaitformer.data.borders import picture_in
 from gaitformer.data.images import MAX_SIDE, MIN_SIDE
 
@@ -17,7 +17,6 @@ _SAMPLED_FRAMES = 9
 _ENOUGH = 3  # people in a row settle it for the usual order
 _LANDSCAPE = 1.2
 
-_BULK = (0.07, 0.45)  # a body's area, over its height squared
 _MIN_HEIGHT = 16  # pixels
 _LINES = 0.05  # a white line across the picture covers at most this share of its rows
 _MIN_LIKENESS = 0.3
@@ -91,11 +90,7 @@ def _likeness(mask: Frames, usual: bool) -> float:
     figures = figures_in(mask)
     for figure in figures:
         _, _, width, height = figure.box
-        if (
-            height < _MIN_HEIGHT
-            or width == mask.shape[1]
-            or not _BULK[0] <= figure.area / height**2 <= _BULK[1]
-        ):
+        if height < _MIN_HEIGHT or width == mask.shape[1] or not MIN_BULK <= figure.bulk <= MAX_BULK:
             continue
         leading, headed = 2 * weight(figure) >= weight(figures[0]), figure.has_head()
         fits = headed or (leading and height < len(mask)) if usual else headed and leading

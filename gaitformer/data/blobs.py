@@ -11,14 +11,16 @@ from gaitformer.data.alignment import BLANK_SUM, Frames, align
 from gaitformer.data.sequence import SIZE
 
 LIKE_A_PERSON = 0.4  # real silhouettes have a likeness of about 0.65
+MIN_BULK, MAX_BULK = 0.07, 0.45  # real silhouettes have about 0.18
+SPECK = 0.01  # a blob with less than this share of the body's area
 
 _MAX_BLOBS = 64  # beyond these, a mask has only specks
 _MAX_FIGURES = 4
 _GLYPHS, _MIN_GLYPH_HEIGHT = 4, 6  # so many in a row, of so many pixels, are text
 _UPRIGHT = 1.3  # height over width
-_AREA_OF_A_BODY = 0.15  # times its height squared
+_USUAL_BULK = 0.15
 # How far a loose part may lie from the rest of the body:
-_REACH_BY_SIZE = 2  # times the square root of its own area
+_REACH_BY_SIZE = 4  # times the square root of its own area
 _REACH_BY_HEIGHT = 0.2  # times the body's height
 _REACH_OF_A_NEIGHBOUR = 0.05  # the same, for something too large to be a part of the body
 _SIDEWAYS = 1.3  # a gap to the side counts so much more than one above or below
@@ -63,6 +65,11 @@ class Figure(NamedTuple):
     def is_seen(self) -> bool:
         """Whether a frame with only this in it would count as not blank."""
         return 255 * self.area > BLANK_SUM
+
+    @property
+    def bulk(self) -> float:
+        """Its area over its height squared."""
+        return self.area / self.box.height**2
 
     def drawn(self) -> Frames:
         """White within its outlines, in an image the size of its box."""
@@ -161,14 +168,15 @@ def _without_text(blobs: list[Blob]) -> list[Blob]:
 
 def _reach(blob: Blob, anchor: Blob, figure: Figure) -> float:
     """A head or a bag may lie well apart from the body. A speck may not, and nor may a second person."""
-    height = max(figure.box.height, sqrt((figure.area + weight(blob)) / _AREA_OF_A_BODY))
+    height = max(figure.box.height, sqrt((figure.area + weight(blob)) / _USUAL_BULK))
     shared_rows = min(-blob.box.gaps(figure.box)[1], blob.box.height, figure.box.height)
     beside = shared_rows > 0.6 * figure.box.height and blob.area > figure.area / 4
     too_large = beside or blob.box.width > 0.8 * height or blob.box.height > 1.2 * height
     by_height = height * (_REACH_OF_A_NEIGHBOUR if too_large else _REACH_BY_HEIGHT)
     by_size = _REACH_BY_SIZE * sqrt(min(blob.area, anchor.area))
-    # A hand within the body's rows cannot spoil its height, so it has the benefit of the doubt.
-    return min(by_size * (2 if shared_rows == blob.box.height else 1), by_height) + 0.5
+    # A speck above or below the body would spoil its height, so it must be nearer still.
+    is_speck = blob.area < SPECK * figure.area and shared_rows < blob.box.height
+    return min(by_size / 2 if is_speck else by_size, by_height) + 0.5
 
 
 def _is_near(blob: Blob, anchor: Blob, reach: float) -> bool:

@@ -10,13 +10,11 @@ from gaitformer.data.alignment import Frames
 from gaitformer.data.borders import picture_in
 from gaitformer.data.files import NotAWalk
 from gaitformer.data.images import NOT_SILHOUETTES
+from gaitformer.data.label_maps import FAINT, Labels, find_labels
 from gaitformer.data.values import MAX_LABELS
 
 SAMPLED_FRAMES = 16  # at most, and at least half as many
-_FAINT = 32  # a range below this holds labels, or noise
 _NEAR = 24  # of 255: a mask has most of its pixels this near to one of its two levels
-_SHADOW = 127  # what OpenCV's background subtractors mark shadows with
-_NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 Counts = NDArray[np.float64]  # of pixels, for each grey level
 
@@ -26,10 +24,12 @@ class Levels:
     table: NDArray[np.uint8] | None  # None where nothing changes
     two_valued: bool
     inverted: bool = False
-    labelled: bool = False  # the frames are maps of several labels
+    labels: Labels | None = None  # in place of a table, where the frames are label maps
     bordered: bool = False
 
     def apply(self, frame: Frames) -> Frames:
+        if self.labels:
+            return self.labels.mask(frame)
         if self.table is None:
             return frame
         if self.inverted and frame.min() == frame.max():  # a blank frame may be black even so
@@ -63,13 +63,9 @@ def judge(counts: Counts, sample: list[Frames], lossy: bool, aligned_size: bool)
     sides = np.concatenate([frame[:, :: max(1, frame.shape[1] - 1)].ravel() for frame in sample])
     used = np.flatnonzero(counts)
     low, high = int(used[0]), int(used[-1])
-    if (
-        not lossy
-        and 2 < len(used) <= MAX_LABELS
-        and (body := _body_labels(counts, sample, sides)) is not None
-    ):
-        return Levels(body * np.uint8(255), two_valued=True, labelled=True, bordered=bordered)
-    if high - low < _FAINT and len(used) > 2:
+    if not lossy and 2 < len(used) <= MAX_LABELS and (labels := find_labels(counts > 0, sample, sides)):
+        return Levels(None, two_valued=True, labels=labels, bordered=bordered)
+    if high - low < FAINT and len(used) > 2:
         if lossy or counts[low] > 0.99 * counts.sum():
             return Levels(np.zeros(256, np.uint8), two_valued=True)
         raise NotAWalk(f"has {len(used)} levels from {low} to {high} that form no regions: {NOT_SILHOUETTES}")
@@ -83,7 +79,8 @@ def judge(counts: Counts, sample: list[Frames], lossy: bool, aligned_size: bool)
         near = counts[(abs(stretched) <= _NEAR) | (abs(stretched - 255) <= _NEAR)].sum()
         # A person cut out of a photograph is grey within. So is a speck that alignment has blown up.
         dark, grey, light = np.bincount(np.digitize(table, [64, 192]), counts, 3)
-        if near < counts.sum() / 2 or (not aligned_size and grey > max(min(dark, light), counts.sum() / 100)):
+        blurred = near < counts.sum() / 2 and grey > min(dark, light) / 2
+        if blurred or (not aligned_size and grey > max(min(dark, light), counts.sum() / 100)):
             raise NotAWalk(f"is mostly grey, like a photograph: {NOT_SILHOUETTES}")
     # The body is seldom at the picture's left and right edges, and leaves much of even a tight crop free.
     inverted = bool((sides.mean() - low) * scale > 0.75 * 255 and counts @ table > 0.4 * 255 * counts.sum())
@@ -97,46 +94,6 @@ def _has_border(frame: Frames) -> bool:
     """A plain box is no border around an empty picture."""
     picture = picture_in(frame)
     return picture is not frame and bool(picture.min() < picture.max())
-
-
-def _body_labels(counts: Counts, sample: list[Frames], sides: Frames) -> NDArray[np.bool_] | None:
-    """Which levels are the body's, if the frames are label maps. None for masks with grey edges or noise."""
-    at_sides = np.bincount(sides, minlength=256)
-    background = at_sides >= len(sides) / 4
-    if not background.any():
-        return None
-    labels = np.flatnonzero((counts > 0) & ~background)
-    if len(labels) < 2:
-        return None
-    # A label covers a region, so most of its pixels are among their own kind. A grey edge is a thin line.
-    seen, inner = np.zeros(256), np.zeros(256)
-    for frame in sample[::2]:
-        flat = cv2.morphologyEx(frame, cv2.MORPH_GRADIENT, _NEIGHBOURS) == 0
-        seen += count_levels(frame)
-        inner += np.bincount(frame[flat & ~background[frame]], minlength=256)
-    level = int(at_sides.argmax())
-    strongest = labels[abs(labels - level).argmax()]
-    others = labels[labels != strongest]
-    flatness = inner[others].sum() / max(seen[others].sum(), 1)
-    faint = abs(strongest - level) < _FAINT or seen[strongest] < seen[others].sum()
-    if flatness < (0.1 if faint else 0.5):
-        return None
-    body = ~background
-    # Pascal VOC draws a line of "void" around each object.
-    if seen[strongest] and abs(strongest - level) >= _FAINT and _is_outline(strongest, background, sample[0]):
-        body[strongest] = False
-    elif labels.tolist() == [_SHADOW, 255]:
-        body[_SHADOW] = False
-    return body
-
-
-def _is_outline(label: int, background: NDArray[np.bool_], frame: Frames) -> bool:
-    """Whether the label stands between the background and the other labels nearly everywhere."""
-    outside = background[frame]
-    edge = (cv2.dilate(outside.view(np.uint8), _NEIGHBOURS) > 0) & ~outside
-    others = ~outside & (frame != label)
-    enclosed = np.count_nonzero(others & edge) <= 0.1 * np.count_nonzero(edge)
-    return bool(enclosed and np.count_nonzero(others) > np.count_nonzero(edge) / 2)
 
 
 def _median(counts: Counts) -> int:

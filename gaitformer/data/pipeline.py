@@ -89,7 +89,7 @@ def process(clip: Clip, method: Method) -> Reading:
         masks = clean(clip, to_mask)
     else:
         masks = ((to_mask(frame), False) for frame in clip.frames())
-    return _align(clip, masks, fitted)._replace(plain=not levels.labelled)
+    return _align(clip, masks, fitted)._replace(plain=levels.labels is None)
 
 
 def _are_aligned(clip: Clip, levels: Levels, shape: tuple[int, ...]) -> bool:

@@ -1,11 +1,11 @@
 """Follows the walker through the blobs of all frames, so that everything else can be removed."""
 
-from math import hypot, log
+from math import hypot, log, sqrt
 from statistics import median
 
 import numpy as np
 
-from gaitformer.data.blobs import Blob, Figure, figure_of, gather, weight
+from gaitformer.data.blobs import MIN_BULK, SPECK, Blob, Figure, figure_of, gather, weight
 from gaitformer.errors import InputError
 
 _MIN_HEIGHT = 0.3  # of the usual largest figure: anything lower is no walker
@@ -14,6 +14,7 @@ _MAX_PAUSE = 15  # frames
 _RIVAL = 0.8  # a second track with this share of the walker's weight could be the walker too
 _NEIGHBOURS = 4  # the frames on each side that give the walker's usual height
 _FLASH = 4  # times the usual area
+_STOUT, _VERY_STOUT = 0.2, 0.3  # in bulk
 _STEADY = 1.04  # the height stays within this factor of the usual one
 
 Track = dict[int, Figure]  # by the index of the frame
@@ -32,7 +33,7 @@ def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | N
     walker = _choose([[figure for figure in own if figure.box.height >= lowest] for own in figures])
     _add_glimpses(walker, figures, lowest)
     walker = _without_clutter(walker, blobs, shapes[0])
-    walker = _without_flashes(walker)
+    walker = _with_far_feet(_without_flashes(walker), blobs)
     return [_of_usual_height(walker, i, own) if i in walker else None for i, own in enumerate(blobs)]
 
 
@@ -97,6 +98,11 @@ def _add_glimpses(walker: Track, figures: list[list[Figure]], lowest: float) -> 
                     walker[index] = glimpse
 
 
+def _beside(figure: Figure, blobs: list[Blob]) -> list[Blob]:
+    taken = set(map(id, figure.blobs))
+    return [blob for blob in blobs if id(blob) not in taken]
+
+
 def _without_clutter(walker: Track, blobs: list[list[Blob]], shape: Shape) -> Track:
     """Drop loose parts that lie where something else is often seen, as when the walker passes a clock."""
     loose = {index: figure for index, figure in walker.items() if len(figure.blobs) > 1}
@@ -104,10 +110,8 @@ def _without_clutter(walker: Track, blobs: list[list[Blob]], shape: Shape) -> Tr
         return walker
     often, seen = max(3, len(blobs) / 5), np.zeros(shape, np.int32)
     for index, own in enumerate(blobs):
-        taken = set(map(id, walker[index].blobs)) if index in walker else ()
-        for blob in own:
-            if id(blob) not in taken:
-                seen[blob.box.region] += 1
+        for blob in _beside(walker[index], own) if index in walker else own:
+            seen[blob.box.region] += 1
     if seen.max() < often:
         return walker
     for index, figure in loose.items():
@@ -130,6 +134,27 @@ def _without_flashes(walker: Track) -> Track:
     }
 
 
+def _with_far_feet(walker: Track, blobs: list[list[Blob]]) -> Track:
+    """Trousers of the background's colour leave a stout figure, under which a few blobs go along: shoes."""
+    figures = list(walker.values())
+    lefts = [figure.box.left for figure in figures]
+    travels = max(lefts) - min(lefts) > median(figure.box.height for figure in figures)
+    if median(figure.bulk for figure in figures) < (_STOUT if travels else _VERY_STOUT):
+        return walker
+    others = {index: _beside(figure, blobs[index]) for index, figure in walker.items()}
+    feet = {index: [x for x in own if _could_be_a_foot(x, walker[index])] for index, own in others.items()}
+    often = 3 * sum(map(bool, feet.values())) >= len(walker)
+    if not often or 2 * sum(map(len, feet.values())) < sum(map(len, others.values())):
+        return walker
+    return {index: figure_of([*figure.blobs, *feet[index]]) for index, figure in walker.items()}
+
+
+def _could_be_a_foot(blob: Blob, figure: Figure) -> bool:
+    tallest, depth = sqrt(figure.area / MIN_BULK), blob.box.top + blob.box.height - figure.box.top
+    below = figure.box.height < depth <= 1.2 * tallest and blob.box.gaps(figure.box)[0] < tallest / 5
+    return below and SPECK / 2 <= blob.area / figure.area <= 1 / 2
+
+
 def _of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
     """The walker in one frame, with other loose parts if those give the height of the frames around."""
     figure = walker[index]
@@ -143,10 +168,9 @@ def _of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
 
 def _completed(figure: Figure, blobs: list[Blob], usual: float) -> Figure:
     """Add what lies far above or below, as when a jacket has the colour of the background."""
-    taken = set(map(id, figure.blobs))
-    for other in gather([blob for blob in blobs if id(blob) not in taken]):
+    for other in gather(_beside(figure, blobs)):
         whole = figure_of([*figure.blobs, *other.blobs])
-        in_line = other.box.gaps(figure.box)[0] < 0 and other.area >= figure.area / 200
+        in_line = other.box.gaps(figure.box)[0] < 0 and other.area >= SPECK / 2 * figure.area
         if in_line and abs(whole.box.height - usual) < (usual - figure.box.height) / 3:
             return whole
     return figure

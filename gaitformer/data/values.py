@@ -44,6 +44,8 @@ def to_levels(array: NDArray[Any]) -> NDArray[np.uint8]:
         labels = np.unique(array)  # such as -1 for the background, or 65535 for "void"
         if len(labels) <= MAX_LABELS:
             return labels.searchsorted(array).astype(np.uint8)
+    if array.dtype.kind == "f" and low < -1 and abs(high) < 0.01:  # the logarithms of probabilities
+        return to_levels(np.exp(array))
     if are_logits(array):
         return (array > 0) * np.uint8(255)
     return np.rint((array.astype(np.float32) - low) * (255 / ((high - low) or 1))).astype(np.uint8)

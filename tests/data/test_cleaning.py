@@ -142,6 +142,12 @@ def test_loose_parts_of_the_body_stay(part, view, in_place):
     np.testing.assert_array_equal(read(painted(masks, np.s_[:, 0, 0])).frames, plainly_aligned(masks))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_shoes_stay_where_the_trousers_are_missing(in_place):
+    masks = painted(filmed(2, "054", in_place), np.s_[:, 124:170], 0)
+    assert overlap(read(painted(masks, np.s_[:, 0, 0])).frames, plainly_aligned(masks)) >= 0.95
+
+
 @pytest.mark.parametrize(
     "spoil", [spoiling.stuck_pixels, spoiling.clock, spoiling.border, spoiling.still_blob]
 )

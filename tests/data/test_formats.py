@@ -24,7 +24,6 @@ BODY = RAW > 0
 CLEAN = plainly_aligned(RAW)
 NOISE = np.random.default_rng(0).uniform(-1, 1, RAW.shape)
 PARTS = (BODY * (np.arange(160)[:, None] // 10 - 3)).astype(np.uint8)  # 1 to 8
-OUTLINE = np.stack([cv2.dilate(mask, np.ones((5, 5), np.uint8)) for mask in RAW]) & ~RAW
 LOGITS = np.where(BODY, 5, -5) + 4 * NOISE
 POSES = np.random.default_rng(0).uniform(0, 200, (12, 17, 3)).astype(np.float32)
 
@@ -44,8 +43,7 @@ LABELS = {
     "body parts, spread out": PARTS * 30,
     "a small part in a low label": np.where(PARTS == 1, 40, RAW).astype(np.uint8),
     "body parts on a background of 255": np.where(BODY, PARTS, 255).astype(np.uint8),
-    "void outline": BODY * np.uint8(15) | OUTLINE,
-    "body parts and a void outline": PARTS | OUTLINE,
+    "a trunk of 127": np.where(BODY & (PARTS < 6), 127, RAW).astype(np.uint8),
     "a background subtractor's shadow": RAW | (np.roll(RAW, (8, 14), axis=(1, 2)) >> 1),
 }
 
@@ -56,6 +54,20 @@ def test_label_maps(tmp_path, form):
     np.testing.assert_array_equal(
         read_sequence(write_files(tmp_path / "b", as_images(".", LABELS[form]))).frames, CLEAN
     )
+
+
+@pytest.mark.parametrize("labels", [BODY * np.uint8(1), BODY * np.uint8(15), PARTS], ids=["1", "15", "parts"])
+@pytest.mark.parametrize(("inside", "outside", "least"), [(0, 1, 0.95), (1, 1, 0.9), (0, 2, 0.75)])
+def test_a_void_outline_is_shared_between_body_and_background(labels, inside, outside, least):
+    within, around = (np.ones((2 * width + 1,) * 2, np.uint8) for width in (inside, outside))
+    void = np.stack([cv2.dilate(mask, around) - cv2.erode(mask, within) for mask in RAW])
+    assert overlap(read_array(labels | void, "walk").frames, CLEAN) >= least
+
+
+def test_labels_of_a_whole_scene_are_refused():
+    scene = np.digitize(np.indices(RAW.shape)[1] + np.arange(208) // 20, [30, 55, 85, 150]).astype(np.uint8)
+    with pytest.raises(InputError, match="labels a whole scene"):
+        read_array(np.where(BODY, 11, scene), "walk")
 
 
 @pytest.mark.parametrize("mode", ["P", "RGB"])
@@ -70,6 +82,8 @@ ARRAYS = {
     "logits as integers": (LOGITS * 10).astype(np.int8),
     "-1 and 1": np.where(BODY, 1, -1),
     "probabilities": 1 / (1 + np.exp(-np.where(BODY, 20, -5) - NOISE)),
+    "unsure probabilities": np.where(BODY, 0.9, 0.1) + NOISE / 10,
+    "log-probabilities": np.log(np.where(BODY, 0.999, 0.002) + NOISE / 1000),
     "0 and 1 with noise below 0": np.where(BODY, 1, NOISE / 50),
     "labels as floats": PARTS.astype(np.float32),
     "labels from -1": PARTS.astype(np.int16) - 1,
