@@ -67,6 +67,9 @@ def _aligning(folder: Path, sequences: int) -> list[Row]:
 
     runs: dict[str, Callable[[int], object]] = {
         "`prepare`, raw 352x240 PNG": lambda n: prepare(folder / "raw", folder / f"store {n}", SplitConfig()),
+        "`prepare --no-clean`, the same files": lambda n: prepare(
+            folder / "raw", folder / f"plain {n}", SplitConfig(), clean=False
+        ),
         "Ceiling: only decoding them, in Pillow": lambda _: decode_all(
             lambda x: np.asarray(Image.open(io.BytesIO(x)))
         ),

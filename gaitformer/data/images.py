@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 
 from gaitformer.data.files import DamagedFile, NotAWalk
 from gaitformer.data.numbering import check_frame_count
@@ -51,6 +52,8 @@ def decode_pages(content: bytes) -> Iterator[tuple[Decimal, NDArray[np.uint8]]]:
             check_sides(*image.size)
             yield time, to_grey(image)
             time += Decimal(image.info.get("duration", 0))
+        if isinstance(image, TiffImageFile) and image.tag_v2.next:  # the place of a page that is not there
+            raise DamagedFile("truncated")
 
 
 def has_pages(content: bytes) -> bool:

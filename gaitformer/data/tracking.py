@@ -14,7 +14,7 @@ _MAX_PAUSE = 15  # frames
 _RIVAL = 0.8  # a second track with this share of the walker's weight could be the walker too
 _NEIGHBOURS = 4  # the frames on each side that give the walker's usual height
 _FLASH = 4  # times the usual area
-_STOUT, _VERY_STOUT = 0.2, 0.3  # in bulk
+_SLIM, _STOUT, _VERY_STOUT = 0.09, 0.2, 0.3  # in bulk
 _STEADY = 1.04  # the height stays within this factor of the usual one
 
 Track = dict[int, Figure]  # by the index of the frame
@@ -28,6 +28,7 @@ def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | N
         return [None] * len(blobs)
     if len(set(shapes)) > 1:  # crops: neither places nor sizes can be compared between frames
         return [max(own, key=weight, default=None) for own in figures]
+    figures = _with_halves_joined(figures)
     heights = sorted(own[0].box.height for own in figures if own)
     lowest = _MIN_HEIGHT * heights[3 * len(heights) // 4]
     walker = _choose([[figure for figure in own if figure.box.height >= lowest] for own in figures])
@@ -35,6 +36,19 @@ def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | N
     walker = _without_clutter(walker, blobs, shapes[0])
     walker = _with_far_feet(_without_flashes(walker), blobs)
     return [_of_usual_height(walker, i, own) if i in walker else None for i, own in enumerate(blobs)]
+
+
+def _with_halves_joined(figures: list[list[Figure]]) -> list[list[Figure]]:
+    """A coat of the background's colour leaves two large figures, one above the other, in most frames."""
+    wholes = {}
+    for index, own in enumerate(figures):
+        if len(own) > 1 and own[0].box.gaps(own[1].box)[0] < 0 and 4 * weight(own[1]) >= weight(own[0]):
+            whole = figure_of(own[0].blobs + own[1].blobs)
+            if whole.bulk >= _SLIM and whole.box.width < whole.box.height:
+                wholes[index] = whole
+    if 2 * len(wholes) < sum(map(bool, figures)):
+        return figures
+    return [[wholes[index], *own[2:]] if index in wholes else own for index, own in enumerate(figures)]
 
 
 def _distance(a: Figure, b: Figure) -> float:

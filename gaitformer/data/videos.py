@@ -17,6 +17,7 @@ from gaitformer.errors import needs_extra
 _CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf,ogg"
 _GREY = (49, 206)  # the levels that are neither black nor white
 _MAX_GREY_SHARE = 0.15  # masks have grey only at their edges
+_LAST_FRAME = 0.05  # seconds for which it may be shown longer than the others
 _FIRST_FRAMES = 25  # enough to tell footage by
 
 
@@ -53,8 +54,9 @@ def _decode(content: bytes) -> Iterator[tuple[Decimal, NDArray[np.uint8]]]:
                     upright = np.rot90(frame.to_ndarray(format="gray"), frame.rotation // 90)
                     yield Decimal(times[-1]), np.ascontiguousarray(upright, np.uint8)
             # A Matroska file that was cut short ends without any error, but its header has the whole length.
-            promised = (video.duration or 0) / av.time_base if len(video.streams) == 1 else 0
-            if not times or (len(times) > 1 and np.ptp(times) + 3 * np.diff(times).max() < 0.9 * promised):
+            checked = "matroska" in video.format.name and len(video.streams) == 1
+            promised = (video.duration or 0) / av.time_base if checked else 0
+            if not times or max(times) + 1.5 * np.diff(times).max(initial=0) < promised - _LAST_FRAME:
                 raise DamagedFile("truncated or corrupt")
     except av.FFmpegError:
         raise DamagedFile("truncated, corrupt or not a video" if content else "empty") from None

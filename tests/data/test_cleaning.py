@@ -143,8 +143,9 @@ def test_loose_parts_of_the_body_stay(part, view, in_place):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_shoes_stay_where_the_trousers_are_missing(in_place):
-    masks = painted(filmed(2, "054", in_place), np.s_[:, 124:170], 0)
+@pytest.mark.parametrize("rows", [slice(124, 170), slice(100, 130)], ids=["trousers", "coat"])
+def test_the_rest_stays_where_clothes_have_the_background_s_colour(rows, in_place):
+    masks = painted(filmed(2, "054", in_place), np.s_[:, rows], 0)
     assert overlap(read(painted(masks, np.s_[:, 0, 0])).frames, plainly_aligned(masks)) >= 0.95
 
 

@@ -2,11 +2,14 @@
 
 import pickle
 import sys
+from contextlib import suppress
 from itertools import permutations
 
 import cv2
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis.extra import numpy
 from PIL import Image
 
 from gaitformer import read_sequence
@@ -118,6 +121,14 @@ def test_the_axes_may_come_in_any_order(masks, order):
     )
 
 
+@given(
+    numpy.arrays(numpy.scalar_dtypes(), numpy.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=9))
+)
+def test_any_array_gives_frames_or_an_input_error(array):
+    with suppress(InputError):
+        assert read_array(array, "walk").frames.shape[1:] == (64, 64)
+
+
 def test_time_may_be_last_where_the_shape_is_that_of_aligned_frames():
     frames = np.pad(walk(2, 0, "090", 64), ((0, 0), (0, 0), (10, 10)))
     for array in (frames, frames.transpose(1, 2, 0)):
@@ -206,6 +217,14 @@ FOOTAGE = np.stack([np.asarray(photograph("L"))] * 30)
 def test_a_file_that_is_no_walk_is_named(tmp_path, name, content, kind, message):
     with pytest.raises(kind, match=message):
         read(tmp_path, name, content())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tiff_that_lacks_its_last_pages_is_never_read_as_a_shorter_walk(tmp_path):
+    content = ONE_FILE["pages.tif"]()
+    for length in range(len(content) // 2, len(content) * 7 // 8, 23):
+        with pytest.raises(DamagedFile):
+            read(tmp_path, "a.tif", content[:length])
 
 
 def test_a_playlist_named_as_a_video_opens_no_other_file(tmp_path, monkeypatch):
