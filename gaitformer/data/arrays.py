@@ -68,7 +68,7 @@ def list_npz(content: bytes) -> dict[str, Callable[[], bytes]]:
     with _parsing(".npz"):
         archive = zipfile.ZipFile(io.BytesIO(content))
     members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-    if "embeddings.npy" in archive.namelist():
+    if {"embeddings.npy", "subjects.npy"} <= set(archive.namelist()):
         raise NotAWalk("holds embeddings, and no masks")
     if not members:
         raise NotAWalk("holds no array")
