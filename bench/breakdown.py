@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bench.cases import CASES
+from bench.measure import check_fused
 from bench.networks import model_and_batch
 from bench.work import EAGER, Contender, Setup
 from gait_kernels.maps import to_maps
@@ -77,6 +79,7 @@ def _milliseconds(stages: Iterator[str], device: torch.device) -> dict[str, floa
 
 def break_down(setup: Setup, repeats: int) -> dict[str, dict[str, float]]:
     """Each path's median milliseconds by stage. The convolutions are the same on both."""
+    check_fused(CASES["training_step"], setup)
     steps = {name: _Step(setup, name) for name in EAGER}
     samples: dict[str, list[dict[str, float]]] = {name: [] for name in steps}
     for _ in range(1 + repeats):

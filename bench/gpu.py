@@ -1,180 +1,170 @@
-"""Everything that needs a GPU, from a bare checkout, within a time limit: tests, benchmarks and a sweep.
+"""Tests, times and tunes the kernels on a GPU, from a bare checkout and within a time limit.
 
-Results are written as they come. A stage that runs out of time is stopped, and named.
+The headline comes first: TPA and a training step, against eager PyTorch and torch.compile. Results are
+written as they come. A test or a path that fails or hangs is recorded, and the rest goes on.
+
+parts, each sized for one call:
+  first   (the default) the headline, the kernel tests, the commands, each kernel, and a step's stages
+  tune    other launch settings, into DIR/tuned.json; then the headline with them
+  tests   all the tests
+  cases   every case against every rival; scaling; micro-batching
+  train   the casiab preset on --data, for as long as there is time; then its rank-1
 
 example:
   python bench/gpu.py --out runs/gpu
+  python bench/gpu.py train --data data/casia-b --out runs/gpu-train
 """
 
-import json
 import os
-import re
 import signal
-import subprocess
 import sys
-import tempfile
 import time
-import tomllib
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
-from dataclasses import dataclass, field
-from importlib.metadata import distributions
+import traceback
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
-if __name__ == "__main__":
-    sys.path[:1] = [str(ROOT)]
+if __name__ == "__main__":  # measure this checkout, whether or not it is installed, in its workers too
+    sys.path[:1] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("", "kernels")]
+    os.environ["PYTHONPATH"] = os.pathsep.join([*sys.path[:2], *filter(None, [os.environ.get("PYTHONPATH")])])
 
-from bench.tables import format_tables  # noqa: E402
+import torch
 
-WHEELS = ROOT / "wheels"
-_NOT_CARRIED = {"triton", "gaitformer"}  # torch brings the one, and no GPU test needs the other's extras
-_REPORT_SECONDS = 15  # kept back for the tables and the plot
-_LARGE = "tests/kernels/test_large_tensors.py"
-# Compiling is slow and uses one core, so these run side by side while the tests do.
-_WARM_UPS = [
-    "training_step:compiled",
-    "training_step:algebra",
-    "training_step:fused+compile",
-    "tpa:compiled tpa:algebra two_streams:compiled two_streams:algebra",
-    "embedding:compiled embedding:algebra one_clip:compiled",
-]
+from bench import stages
+from bench.plan import Plan, Size, cores, make_setup
+from bench.record import Recorder, write_json
+from bench.stages import LeftOut, Visit
+from bench.tables import format_tables
+from bench.tuning import TUNED, tuned_file
+from bench.workers import OutOfTime
+from gait_kernels.backend import interpreting
+from gaitformer.devices import pick_precision
+from gaitformer.files import write_atomically
+
+_ENDING_SECONDS = 15  # kept back for starting Python, and for the plot
+_PATIENCE = 90  # seconds; a worker's longest step should be compiling some 25 kernels
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     name: str
-    command: list[str]
-    weight: int  # its share of the time that is left
-    beside: list[list[str]] = field(default_factory=list)  # untimed work that may fail or be stopped
-    environment: dict[str, str] = field(default_factory=dict)
+    run: Callable[[Visit], None]
+    share: float  # the most that it may take of the time that is left
 
 
-def plan_stages(out: Path, rehearse: bool) -> list[Stage]:
-    size = (
-        ["--tiny", "--repeats", "1", "--device", "cpu"]
-        if rehearse
-        else ["--repeats", "5", "--device", "cuda"]
+def _section(name: str, share: float) -> Stage:
+    return Stage(name, partial(stages.section, name), share)
+
+
+PARTS = {
+    "first": [
+        Stage("headline", stages.headline, 0.7),
+        Stage("kernel tests", stages.kernel_tests, 0.45),
+        _section("commands", 0.7),
+        _section("kernels", 0.8),
+        _section("breakdown", 1),
+    ],
+    "tune": [_section("sweep", 0.6), Stage("headline, tuned", stages.tuned_headline, 1)],
+    "tests": [Stage("large tests", stages.large_tests, 0.3), Stage("all tests", stages.all_tests, 1)],
+    "cases": [Stage("cases", stages.all_cases, 0.85), _section("scaling", 0.7), _section("micro_batch", 1)],
+    "train": [Stage("real frames", stages.real_data_test, 0.25), Stage("training", stages.training, 1)],
+}
+
+
+def parse_arguments(argv: list[str] | None) -> Namespace:
+    parser = ArgumentParser("bench/gpu.py", description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=PARTS, default="first")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--minutes", type=float, metavar="M", help="the time limit (default: 9; to rehearse, 60)"
     )
-    interpreter = {"TRITON_INTERPRET": "1"} if rehearse else {}
-    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "triton_kernels"]
-    few = ["-k", "nvtx or last_of_many"] if rehearse else []
-    workers = str(max(1, min(8, (os.cpu_count() or 1) - len(_WARM_UPS) - 1)))
-
-    def bench(name: str, *sections: str) -> list[str]:
-        return ["bench/run.py", *size, "--json", str(out / f"{name}.json"), "--sections", *sections]
-
-    warm_ups = [
-        ["-m", "bench.warm_up", *lane.split(), *size] for lane in _WARM_UPS[: 1 if rehearse else None]
-    ]
-    if not rehearse:
-        warm_ups.append(["bench/run.py", *size, "--clips", "2", "--sections", "sweep"])
-    return [
-        Stage("tests", [*pytest, "tests", "--ignore", _LARGE, "-n", workers, *few], 7, warm_ups),
-        Stage("large-tests", [*pytest, _LARGE, *few], 2),
-        Stage("kernels", bench("kernels", "kernels"), 2, environment=interpreter),
-        Stage("cases", bench("cases", "cases"), 7),
-        Stage("sweep", bench("sweep", "sweep"), 2, environment=interpreter),
-        Stage("stages", bench("stages", "breakdown", "scaling", "micro_batch"), 3),
-    ]
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at toy sizes")
+    parser.add_argument("--data", type=Path, metavar="PATH", help="train: CASIA-B, as a store or a source")
+    parser.add_argument("--run", type=Path, metavar="RUN", help="train: keep the run here, or continue it")
+    parser.add_argument("--steps", type=int, metavar="N", help="train: default, as many as fit the time")
+    args = parser.parse_args(argv)
+    args.minutes = (60 if args.rehearse else 9) if args.minutes is None else args.minutes
+    if not (1 <= args.minutes <= 10_000 and (args.steps is None or args.steps >= 1)):
+        parser.error("--minutes must be from 1 to 10,000, and --steps at least 1")
+    if args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
+        parser.error(f"{args.out} is not an empty folder")
+    if args.part != "train" and (args.data or args.run or args.steps):
+        parser.error("--data, --run and --steps belong to the part `train`")
+    if args.part == "train" and not (args.data.exists() if args.data else args.rehearse):
+        parser.error(f"{args.data} does not exist" if args.data else "the part `train` needs --data")
+    if interpreting():
+        parser.error("TRITON_INTERPRET is set, and the interpreter's time is not a speed: unset it")
+    if not (args.rehearse or torch.cuda.is_available()):
+        parser.error("torch sees no GPU; --rehearse runs on the CPU")
+    return args
 
 
-def run_stage(stage: Stage, out: Path, seconds: float, environment: dict[str, str]) -> str:
-    """Returns passed, failed, or out of time. Whatever it started has ended by then."""
-    deadline, processes = time.monotonic() + seconds, []
+def save(out: Path, record: dict[str, Any]) -> None:
+    write_json(out / "gpu.json", record)
+    write_atomically(out / "report.md", format_tables(record).encode() + b"\n")
+    if record.get("sweep"):
+        write_json(out / stages.TUNED_FILE, tuned_file(record), TUNED)
+
+
+def run_stage(stage: Stage, visit: Visit) -> str:
+    """Returns its status. Whatever it started has ended by then."""
+    start, failures = time.monotonic(), dict(visit.record.content.get("failures", {}))
+    deadline = start + stage.share * (visit.plan.deadline - start)
     try:
-        for index, command in enumerate([stage.command, *stage.beside]):
-            with (out / f"{'warm-up' if index else stage.name}.log").open("ab") as log:
-                options: dict[str, Any] = {"stdout": log, "stderr": log, "start_new_session": True}
-                env = environment | stage.environment
-                processes.append(subprocess.Popen([sys.executable, *command], cwd=ROOT, env=env, **options))
-        for process in processes:
-            if process.wait(max(0, deadline - time.monotonic())) and process is processes[0]:
-                break
-    except subprocess.TimeoutExpired:
-        pass
-    finally:
-        status = processes[0].poll() if processes else 1
-        for process in (process for process in processes if process.poll() is None):
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-    return "out of time" if status is None else "failed" if status else "passed"
-
-
-def install_missing(target: Path) -> None:
-    """A machine without a network takes the packages that it lacks from wheels/, into `target` alone."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"]["test"]
-    present = {(package.name or "").lower().replace("_", "-") for package in distributions()}
-    missing = sorted({re.split(r"[^\w-]", line)[0] for line in requirements} - present - _NOT_CARRIED)
-    if missing:
-        print(f"Not installed: {', '.join(missing)}. Looking in {WHEELS}", flush=True)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
-        if not WHEELS.is_dir() or subprocess.call([*pip, "-f", WHEELS, "--target", target, *missing]):
-            raise SystemExit(
-                f'bench/gpu.py: error: install them, or run `make wheels PACKAGES="{" ".join(missing)}"`'
-            )
-
-
-def write_report(out: Path, statuses: dict[str, str]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for path in (out / f"{name}.json" for name in reversed(statuses)):
-        found = json.loads(path.read_bytes()) if path.exists() else {}
-        # The earliest ceilings stand, since the kernels were timed beside them. The interpreter has none.
-        timed = found.get("ceilings", {}).get("gmac_per_second")
-        record = record | found if timed else found | record
-    record["stages"] = statuses
-    (out / "gpu.json").write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-    (out / "report.md").write_text(format_tables(record) + "\n", encoding="utf-8")
-    return record
+        stage.run(replace(visit, plan=replace(visit.plan, deadline=deadline)))
+    except LeftOut as reason:
+        return f"left out: {reason}"
+    except OutOfTime:
+        return "out of time"
+    except Exception as error:
+        traceback.print_exc()
+        visit.record.fail(stage.name, f"{type(error).__name__}: {error}")
+    return "passed" if visit.record.content.get("failures", {}) == failures else "failed in part"
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = ArgumentParser(
-        prog="bench/gpu.py", description=__doc__, formatter_class=RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument(
-        "--minutes", type=float, default=7.5, metavar="M", help="the time limit (default: 7.5)"
-    )
-    parser.add_argument(
-        "--rehearse", action="store_true", help="on the CPU at toy sizes, with a few of the tests"
-    )
-    args = parser.parse_args(argv)
-    deadline, out = time.monotonic() + 60 * args.minutes - _REPORT_SECONDS, args.out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        parser.error(f"{out} is not an empty folder")
+    started, args = time.monotonic(), parse_arguments(argv)
+    device, out = torch.device("cpu" if args.rehearse else "cuda"), args.out.resolve()
+    size: Size = "tiny" if args.rehearse else "oumvlp"
+    precision = pick_precision("auto", device)
+    environment = {"PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL": "99"}
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, min(8, cores() // 2)))
+    if args.rehearse:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    with TemporaryDirectory() as scratch:
+        plan = Plan(
+            make_setup(size, device, precision),
+            size,
+            repeats=1 if args.rehearse else 5,
+            scratch=Path(scratch),
+            isolated=True,
+            patience=_PATIENCE,
+            deadline=started + 60 * args.minutes - _ENDING_SECONDS,
+            log=out / "log.txt",
+            environment=environment,
+        )
+        record = Recorder(plan, precision, partial(save, out))
+        data, run = (path and path.resolve() for path in (args.data, args.run))
+        visit = Visit(plan, record, started, out, data, run, args.steps)
+        record.add("stages", {stage.name: {"status": "not run"} for stage in PARTS[args.part]})
+        for stage in PARTS[args.part]:
+            record.add("stages", {stage.name: {"status": "stopped"}})
+            status, seconds = run_stage(stage, visit), time.monotonic() - started
+            record.add("stages", {stage.name: {"status": status, "ended_at_second": round(seconds)}})
+            print(f"{stage.name}, by second {seconds:.0f}: {status}", flush=True)
+    if "cases" in record.content and find_spec("matplotlib"):
+        from bench.plot import plot
 
-    with tempfile.TemporaryDirectory() as site:
-        install_missing(Path(site))
-        sys.path.append(site)
-        paths = [str(ROOT), str(ROOT / "kernels"), site, *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-        probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
-        if not args.rehearse and subprocess.call(probe):
-            parser.error("torch sees no GPU; --rehearse runs on the CPU")
-        out.mkdir(parents=True, exist_ok=True)
-
-        stages = plan_stages(out, args.rehearse)
-        statuses = dict.fromkeys((stage.name for stage in stages), "not run")
-        for index, stage in enumerate(stages):
-            started = time.monotonic()
-            share = stage.weight / sum(later.weight for later in stages[index:])
-            statuses[stage.name] = run_stage(stage, out, share * (deadline - started), environment)
-            print(f"{stage.name}: {statuses[stage.name]} in {time.monotonic() - started:.0f} s", flush=True)
-            record = write_report(out, statuses)
-            if statuses[stage.name] == "failed" and "tests" in stage.name:
-                print((out / f"{stage.name}.log").read_text(errors="replace")[-6000:])
-                print("No speed is measured while a test fails.")
-                break
-        print(format_tables(record))
-        if "machine" in record:
-            from bench.plot import plot
-
-            plot(record, out / "plot.png")
-    print(f"The results and each stage's log are in {out}")
-    return 0 if set(statuses.values()) == {"passed"} else 1
+        plot(record.content, out / "plot.png")
+    print(f"\n{format_tables(record.content)}\n\nThe results and the log are in {out}")
+    statuses = [stage["status"] for stage in record.content["stages"].values()]
+    return 0 if "passed" in statuses and all(x.startswith(("passed", "left out")) for x in statuses) else 1
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are stopped too
     sys.exit(main())

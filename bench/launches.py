@@ -1,12 +1,11 @@
-"""Each Triton kernel on its own: its bytes, MACs and time, under the shipped launch settings and others."""
+"""Each Triton kernel on its own: its bytes, MACs and time."""
 
 import math
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,14 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 from bench import operations
 from bench.cases import Case, build_work
-from bench.measure import check_agreement
+from bench.measure import check_fused
 from bench.timing import seconds_per_call
-from bench.work import EAGER, Setup
+from bench.work import Setup
 from gait_kernels.clips import STEP_TILE
 from gait_kernels.launch import Launch, observe
-from gait_kernels.settings import CANDIDATES, SETTINGS, Setting
-from gaitformer.errors import TrainingError
-from gaitformer.training.agreement import ERROR_FLOORS, compare
 
 
 @dataclass(frozen=True)
@@ -72,54 +68,14 @@ def watch(
     return list(rows.values()), result
 
 
-def _replay_ms(device: torch.device, launch: Launch) -> float:
+def replay_ms(device: torch.device, launch: Launch) -> float:
     first = seconds_per_call(launch.start, device, at_least=0)  # this one compiles
     if math.isnan(first):
         return first
     return 1000 * statistics.median(seconds_per_call(launch.start, device, at_least=0.003) for _ in range(3))
 
 
-def time_kernels(setup: Setup) -> Iterator[KernelRow]:
-    for case in kernel_cases(setup):
-        works = {name: build_work(case, setup, name) for name in EAGER}
-        check_agreement(case, setup, works)
-        yield from watch(case, works["fused"].run, partial(_replay_ms, setup.device))[0]
-
-
-def sweep(setup: Setup) -> list[dict[str, Any]]:
-    """Each family's total time under each candidate. One that does not fit or agree has a `failure`."""
-    from triton.runtime.errors import OutOfResources
-
-    totals: dict[tuple[str, Setting], float] = {}
-    failures: dict[tuple[str, Setting], str] = {}
-    clock = partial(_replay_ms, setup.device)
-    # Families do not affect each other's time, so all try their n-th candidate at once.
-    trials = [dict(zip(CANDIDATES, nth, strict=True)) for nth in zip(*CANDIDATES.values(), strict=True)]
-    for case in kernel_cases(setup):
-        work = build_work(case, setup, "fused")
-        shipped_rows, expected = watch(case, work.results, clock)
-        measured = [(dict(SETTINGS), shipped_rows)]
-        for trial in trials:
-            try:
-                with patch.dict(SETTINGS, trial):
-                    rows, got = watch(case, work.results, clock)
-                compare(got, expected, expected, ERROR_FLOORS[setup.dtype])
-                measured.append((trial, rows))
-            except (OutOfResources, TrainingError) as error:
-                failures |= {
-                    (row.family, trial[row.family]): f"{case.title}: {error}" for row in shipped_rows
-                }
-        for settings, rows in measured:
-            for row in rows:
-                key = row.family, settings[row.family]
-                totals[key] = totals.get(key, 0) + row.ms
-    return [
-        {"family": family, **setting._asdict(), "shipped": setting == SETTINGS[family]}
-        | (
-            {"failure": failures[family, setting]}
-            if (family, setting) in failures
-            else {"ms": totals[family, setting]}
-        )
-        for family, others in CANDIDATES.items()
-        for setting in (SETTINGS[family], *others)
-    ]
+def time_kernels(case: Case, setup: Setup) -> list[dict[str, Any]]:
+    check_fused(case, setup)
+    rows, _ = watch(case, build_work(case, setup, "fused").run, partial(replay_ms, setup.device))
+    return list(map(asdict, rows))

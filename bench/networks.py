@@ -12,8 +12,7 @@ from gaitformer.devices import autocast
 from gaitformer.models.embedder import Embedder
 from gaitformer.models.gaitformer import GaitFormer
 from gaitformer.training.agreement import Results
-from gaitformer.training.batches import Batch
-from gaitformer.training.step import Stepper
+from gaitformer.training.step import Batch, Stepper
 
 LEARNING_RATE = 1e-5
 

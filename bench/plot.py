@@ -25,7 +25,8 @@ def plot(record: Record, path: Path) -> None:
     )
 
     cases = record.get("cases", {}).values()
-    _bars(axes["cases"], {c["title"]: {name: r["speedup"] for name, r in c["paths"].items()} for c in cases})
+    speedups = {c["title"]: {name: r["speedup"] or 0 for name, r in c["paths"].items()} for c in cases}
+    _bars(axes["cases"], speedups)
     axes["cases"].axvline(1, color="black", linewidth=0.6)
     axes["cases"].set_xlabel("Speed-up over the eager reference")
 
@@ -41,7 +42,7 @@ def plot(record: Record, path: Path) -> None:
 def _bars(axis: Any, groups: dict[str, dict[str, float]]) -> None:
     legend = {}
     for row, values in enumerate(groups.values()):
-        height = 0.8 / max(map(len, groups.values()))
+        height = 0.8 / max(1, *map(len, groups.values()))
         for index, (name, value) in enumerate(values.items()):
             place = row + (index - (len(values) - 1) / 2) * height
             legend[name] = axis.barh(place, value, height, color=_COLOURS[name])

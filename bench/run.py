@@ -7,9 +7,10 @@ example:
 import os
 import sys
 from argparse import BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
 if __name__ == "__main__":  # measure this checkout, whether or not it is installed
     ROOT = Path(__file__).resolve().parent.parent
@@ -19,19 +20,19 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 import torch
 
 from bench.cases import CASES
-from bench.record import RECORD, describe_machine, without_nan, write_record
-from bench.sections import RUN_TRITON, SECTIONS, Plan
+from bench.measure import measure_cases
+from bench.plan import Plan, Size, make_setup
+from bench.record import RECORD, Recorder, write_json
+from bench.sections import RUN_TRITON, SECTIONS, run_section
 from bench.tables import format_tables
-from bench.timing import measure_ceilings
-from bench.work import Setup
+from bench.work import EAGER
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
 from gaitformer.cli.options import Parser, add_device, positive
-from gaitformer.configs.files import load_config
 from gaitformer.devices import DTYPES, pick_device, pick_precision
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.outputs import check_outputs
 
-_TINY = {"model.stages": "[[4],[8]]", "model.bands": "[2,1]", "model.blocks": "1", "batch.frames": "2"}
+_SECTIONS = ["cases", *SECTIONS]
 
 
 def parse_arguments(argv: list[str] | None) -> Namespace:
@@ -43,7 +44,7 @@ def parse_arguments(argv: list[str] | None) -> Namespace:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
     parser.add_argument(
-        "--sections", nargs="+", choices=SECTIONS, help="default: all that can run, but sweep"
+        "--sections", nargs="+", choices=_SECTIONS, help="default: all that can run, but sweep"
     )
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, help="only these, and by default no other section"
@@ -64,21 +65,6 @@ def parse_arguments(argv: list[str] | None) -> Namespace:
     return args
 
 
-def make_setup(args: Namespace) -> Setup:
-    device = pick_device(args.device)
-    dtype = DTYPES[pick_precision(args.precision, device)]
-    if args.tiny:
-        config = load_config("demo", _TINY)
-        return Setup(device, dtype, args.clips or 2, args.clips or 2, config.batch.frames, config, config)
-    clips, model_clips = (8, 2) if args.quick else (16, 4)
-    if device.type == "cuda":  # 256 is the paper's batch for OU-MVLP
-        clips, model_clips = 256, 256 if torch.cuda.mem_get_info(device)[1] > 60 * 2**30 else 16
-    paper, whole = load_config("oumvlp"), load_config("casiab-small" if args.quick else "oumvlp")
-    return Setup(
-        device, dtype, args.clips or clips, args.clips or model_clips, paper.batch.frames, paper, whole
-    )
-
-
 def choose_sections(args: Namespace, device: torch.device) -> list[str]:
     missing = dict.fromkeys(RUN_TRITON, f"the fused path is {describe_backend(device)}")
     missing = {} if uses_triton(device) else missing
@@ -87,7 +73,7 @@ def choose_sections(args: Namespace, device: torch.device) -> list[str]:
     if find_spec("triton") is None:
         missing["counts"] = "triton is not installed"
     sections = args.sections or (
-        ["cases"] if args.quick or args.cases else [s for s in SECTIONS if s != "sweep"]
+        ["cases"] if args.quick or args.cases else [s for s in _SECTIONS if s != "sweep"]
     )
     if interpreting() and not set(sections) <= set(RUN_TRITON):
         raise InputError("TRITON_INTERPRET is set, and the interpreter's time is not a speed: unset it")
@@ -98,41 +84,43 @@ def choose_sections(args: Namespace, device: torch.device) -> list[str]:
     return [name for name in sections if name not in missing]
 
 
-def run(args: Namespace) -> None:
-    setup = make_setup(args)
-    sections = choose_sections(args, setup.device)
+def run(args: Namespace) -> bool:
+    """Returns whether everything could be measured."""
+    device = pick_device(args.device)
+    precision, sections = pick_precision(args.precision, device), choose_sections(args, device)
+    size: Size = "tiny" if args.tiny else "casiab-small" if args.quick else "oumvlp"
     compiling = not args.quick if args.compile is None else args.compile
-    plan = Plan(
-        setup, args.cases or list(CASES), compiling, args.repeats or (3 if args.quick else 9), args.tiny
-    )
-    if args.json:
-        check_outputs({RECORD: args.json})
-    torch.backends.cudnn.benchmark = True
-
-    record: dict[str, Any] = {
-        "machine": describe_machine(setup.device),
-        "precision": pick_precision(args.precision, setup.device),
-        "preset": "tiny" if args.tiny else "casiab-small" if args.quick else "oumvlp",
-        "ceilings": measure_ceilings(setup),
-    }
+    check_outputs({RECORD: args.json})
     if "cases" in sections and not compiling:
         print("torch.compile is left out; --compile adds it, and some minutes.")
-    for name in sections:
-        print(f"Measuring: {name}", file=sys.stderr)
-        for results in SECTIONS[name](plan):
-            record[name] = results
-            if args.json:
-                write_record(args.json, record)
-    print(format_tables(without_nan(record)))
+
+    with TemporaryDirectory() as scratch:
+        setup, repeats = (
+            make_setup(size, device, precision, args.clips),
+            args.repeats or (3 if args.quick else 9),
+        )
+        plan = Plan(
+            setup, size, repeats, Path(scratch), isolated=device.type == "cuda" and sys.platform == "linux"
+        )
+        record = Recorder(plan, precision, partial(write_json, args.json) if args.json else lambda _: None)
+        for section in sections:
+            print(f"Measuring: {section}", file=sys.stderr)
+            if section != "cases":
+                run_section(section, plan, record)
+                continue
+            for name in args.cases or CASES:
+                print(f"  {CASES[name].title}", file=sys.stderr)
+                measure_cases({name: CASES[name].contenders if compiling else EAGER}, plan, record)
+    print(format_tables(record.content))
+    return "failures" not in record.content
 
 
 def main(argv: list[str] | None = None) -> int:
     try:
-        run(parse_arguments(argv))
+        return 0 if run(parse_arguments(argv)) else 1
     except (GaitFormerError, OSError) as error:
         print(f"bench/run.py: error: {error}", file=sys.stderr)
         return 1
-    return 0
 
 
 if __name__ == "__main__":

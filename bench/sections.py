@@ -1,61 +1,67 @@
-"""The benchmark's sections. Each yields its results so far, whenever it has more."""
+"""The benchmark's sections but for its cases. Each is a list of jobs, and a job that fails loses no other."""
 
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+import operator
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from bench import breakdown, counts, data, launches, micro_batch, scaling
-from bench.cases import CASES
-from bench.measure import measure_case
-from bench.work import EAGER, Setup
+import torch
+
+from bench import breakdown, commands, counts, launches, micro_batch, scaling, tuning
+from bench.plan import Plan
+from bench.record import Recorder
+from bench.timing import release_memory
+from bench.work import EAGER
+from bench.workers import Failed
+
+Jobs = dict[str, Callable[[], list[Any] | dict[str, Any]]]  # by title. They are sent to another process
 
 
-@dataclass(frozen=True)
-class Plan:
-    setup: Setup
-    cases: list[str]
-    compiling: bool
-    repeats: int
-    tiny: bool
-
-
-def _cases(plan: Plan) -> Iterator[Any]:
-    results = {}
-    for name in plan.cases:
-        case = CASES[name]
-        print(f"  {case.title}", file=sys.stderr)
-        measured = measure_case(case, plan.setup, case.contenders if plan.compiling else EAGER, plan.repeats)
-        paths = {path: asdict(result) for path, result in measured.items()}
-        results[name] = {"title": case.title, "clips": case.clips(plan.setup), "paths": paths}
-        yield results
-
-
-def _breakdown(plan: Plan) -> Iterator[Any]:
-    yield breakdown.break_down(plan.setup, min(plan.repeats, 5))
-
-
-def _so_far(items: Iterator[Any]) -> Iterator[list[Any]]:
-    found = []
-    for item in items:
-        found.append(item)
-        yield found
-
-
-def _counts(plan: Plan) -> Iterator[Any]:
+def _counts(plan: Plan) -> dict[str, Any]:
     setup = counts.counted_setup(plan.setup)
-    steps = {name: asdict(counts.count_step(setup, name)) for name in EAGER}
-    yield {"clips": setup.clips, **steps, "kernels": list(map(asdict, counts.count_kernels(setup)))}
+    steps: dict[str, Any] = {name: asdict(counts.count_step(setup, name)) for name in EAGER}
+    return {"clips": setup.clips, **steps, "kernels": list(map(asdict, counts.count_kernels(setup)))}
 
 
-SECTIONS: dict[str, Callable[[Plan], Iterator[Any]]] = {
-    "kernels": lambda plan: _so_far(map(asdict, launches.time_kernels(plan.setup))),
-    "cases": _cases,
-    "breakdown": _breakdown,
-    "counts": _counts,
-    "scaling": lambda plan: _so_far(scaling.scale(plan.setup, min(plan.repeats, 3))),
-    "micro_batch": lambda plan: _so_far(micro_batch.by_chunk_size(plan.setup, min(plan.repeats, 3))),
-    "data": lambda plan: _so_far(data.measure_data(plan.tiny)),
-    "sweep": lambda plan: iter([launches.sweep(plan.setup)]),
+def _data(plan: Plan) -> list[Any]:
+    from bench.data import measure_data  # it needs OpenCV, which the headline does not
+
+    return list(measure_data(plan.size == "tiny"))
+
+
+def _for_each_kernel_case(job: Callable[..., list[Any]], plan: Plan) -> Jobs:
+    return {case.title: partial(job, case, plan.setup) for case in launches.kernel_cases(plan.setup)}
+
+
+SECTIONS: dict[str, Callable[[Plan], Jobs]] = {
+    "commands": commands.jobs,
+    "kernels": partial(_for_each_kernel_case, launches.time_kernels),
+    "breakdown": lambda plan: {"": partial(breakdown.break_down, plan.setup, min(plan.repeats, 5))},
+    "counts": lambda plan: {"": partial(_counts, plan)},
+    "scaling": lambda plan: scaling.jobs(plan.setup, min(plan.repeats, 3)),
+    "micro_batch": lambda plan: {"": partial(micro_batch.by_chunk_size, plan.setup, min(plan.repeats, 3))},
+    "data": lambda plan: {"": partial(_data, plan)},
+    "sweep": partial(_for_each_kernel_case, tuning.sweep),
 }
 RUN_TRITON = ("kernels", "sweep")
+
+
+def _do(job: Callable[[], Any]) -> Any:
+    torch.backends.cudnn.benchmark = True
+    results = job()
+    release_memory()
+    return results
+
+
+def run_section(name: str, plan: Plan, record: Recorder) -> None:
+    with ExitStack() as stack:
+        worker = None
+        for title, job in SECTIONS[name](plan).items():
+            worker = worker or stack.enter_context(closing(plan.start(operator.call)))
+            try:
+                record.add(name, worker.call(2 * plan.patience, "__call__", _do, job))
+            except Failed as failure:
+                record.fail(f"{name}, {title}" if title else name, str(failure))
+                worker = None

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from bench.cases import CASES, build_work
-from bench.measure import check_agreement
-from bench.run import make_setup, parse_arguments
+from bench.measure import check_fused
+from bench.plan import make_setup
 from bench.work import Contender
 from gait_kernels.backend import interpreting
+from gaitformer.devices import pick_device, pick_precision
 
 OPERATIONS = [
     "position_add",
@@ -25,13 +26,13 @@ OPERATIONS = [
 @pytest.mark.parametrize("contender", ["reference", "fused"])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operation(benchmark: Any, name: str, contender: Contender) -> None:
-    setup = make_setup(parse_arguments([]))
-    contenders: list[Contender] = ["reference", contender]
-    works = {path: build_work(CASES[name], setup, path) for path in contenders}
-    check_agreement(CASES[name], setup, works)
+    device = pick_device()
+    setup = make_setup("oumvlp", device, pick_precision("auto", device))
+    check_fused(CASES[name], setup)
+    work = build_work(CASES[name], setup, contender)
 
     def run() -> None:
-        works[contender].run()
+        work.run()
         torch.get_device_module(setup.device).synchronize(setup.device)
 
     benchmark.group = name

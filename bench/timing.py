@@ -1,8 +1,9 @@
 """Clocks and memory gauges, and the ceilings that the device itself sets."""
 
+import gc
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
@@ -31,17 +32,26 @@ def seconds_per_call(run: Callable[[], object], device: torch.device, at_least: 
         calls *= 2
 
 
+def in_turns(names: Sequence[Name], repeats: int) -> Iterator[Name]:
+    """In rotating order, so that a slow spell of the machine falls on all alike."""
+    for turn in range(repeats):
+        yield from (names[(turn + index) % len(names)] for index in range(len(names)))
+
+
 def interleaved_ms(
     runs: Mapping[Name, Callable[[], object]], device: torch.device, repeats: int
 ) -> dict[Name, list[float]]:
-    """The runs take turns, in rotating order, so that a slow spell of the machine falls on all alike."""
     samples: dict[Name, list[float]] = {name: [] for name in runs}
-    order = list(runs)
-    for _ in range(repeats):
-        for name in order:
-            samples[name].append(1000 * seconds_per_call(runs[name], device))
-        order.append(order.pop(0))
+    for name in in_turns(list(runs), repeats):
+        samples[name].append(1000 * seconds_per_call(runs[name], device))
     return samples
+
+
+def release_memory() -> None:
+    """Hand the GPU memory that this process no longer uses back to the driver, for other processes."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def measure_ceilings(setup: Setup) -> dict[str, float]:

@@ -8,7 +8,7 @@ import json
 import os
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from gait_kernels.backend import compute_capability
 
 FORMAT_VERSION = 1
 VARIABLE = "GAIT_KERNELS_SETTINGS"
+SHIPPED = Path(__file__).with_name("tuned.json")
+_MOST_WARPS = 16
 
 
 class Setting(NamedTuple):
@@ -53,29 +55,37 @@ def target(device: torch.device, dtype: torch.dtype) -> str:
     return f"{card if capability is None else f'sm_{capability}'} {str(dtype).removeprefix('torch.')}"
 
 
-def tuned_path() -> Path:
-    return Path(os.environ.get(VARIABLE) or Path(__file__).with_name("tuned.json"))
+def read_tuned() -> dict[str, Any]:
+    """The content of the file of tuned settings, checked."""
+    path = Path(os.environ.get(VARIABLE) or SHIPPED)
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {content['format_version']!r}, not {FORMAT_VERSION}")
+        for own in content["targets"].values():
+            for family, values in own["settings"].items():
+                if family not in DEFAULTS:
+                    raise ValueError(f"no family of kernels is called {family!r}")
+                if not is_allowed(family, Setting(**values)):
+                    raise ValueError(
+                        f"{family} needs powers of two: 1 to {_MOST_WARPS} warps, "
+                        f"and a tile of at least {DEFAULTS[family].tile // 4}"
+                    )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot read the launch settings in {path}: {error}") from None
+    return content
 
 
 @cache
 def tuned() -> dict[str, dict[str, Setting]]:
     """Each target's settings by family. The file is read once."""
-    try:
-        content = json.loads(tuned_path().read_bytes())
-        if content["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"it has format {content['format_version']!r}, not {FORMAT_VERSION}")
-        return {
-            name: {family: _checked(family, Setting(**values)) for family, values in own["settings"].items()}
-            for name, own in content["targets"].items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"cannot read the launch settings in {tuned_path()}: {error}") from None
+    return {
+        name: {family: Setting(**values) for family, values in own["settings"].items()}
+        for name, own in read_tuned()["targets"].items()
+    }
 
 
-def _checked(family: str, found: Setting) -> Setting:
-    if family not in DEFAULTS:
-        raise ValueError(f"no family of kernels is called {family!r}")
-    least = Setting(DEFAULTS[family].tile // 4, 1)
-    if any(type(n) is not int or n < low or n & (n - 1) for n, low in zip(found, least, strict=True)):
-        raise ValueError(f"{family} needs powers of two of at least {least}, got {found}")
-    return found
+def is_allowed(family: str, chosen: Setting) -> bool:
+    """A smaller tile would fall below the 16 columns that `tl.dot` needs."""
+    powers_of_two = all(type(n) is int and n > 0 and n.bit_count() == 1 for n in chosen)
+    return powers_of_two and chosen.tile >= DEFAULTS[family].tile // 4 and chosen.warps <= _MOST_WARPS
