@@ -91,7 +91,7 @@ def section(name: str, visit: Visit) -> None:
     run_section(name, visit.plan, visit.record)
 
 
-def _run_tests(visit: Visit, title: str, arguments: Sequence[str], processes: int | None = None) -> None:
+def run_tests(visit: Visit, title: str, arguments: Sequence[str], processes: int | None = None) -> None:
     plan, record = visit.plan, visit.record
     assert plan.log is not None
     shards = Shards(plan.scratch, plan.log, 2 * plan.patience, plan.deadline, plan.environment)
@@ -115,21 +115,25 @@ def _run_tests(visit: Visit, title: str, arguments: Sequence[str], processes: in
         record.fail(title, "pytest found no test; the log says why")
 
 
-def kernel_tests(visit: Visit) -> None:
-    """Those that need no package but pytest, and no more of the card than their neighbours leave."""
+def bare_tests() -> list[str]:
+    """The kernel tests that need no package but pytest, and little of the card's memory."""
     files = sorted((ROOT / "tests/kernels").glob("test_*.py"))
     bare = [str(path.relative_to(ROOT)) for path in files if "hypothesis" not in path.read_text("utf-8")]
     apart = (_LARGE_TESTS, "tests/kernels/test_compiler.py")
-    _run_tests(visit, "Kernels", [path for path in bare if path not in apart])
+    return [path for path in bare if path not in apart]
+
+
+def kernel_tests(visit: Visit) -> None:
+    run_tests(visit, "Kernels", bare_tests())
 
 
 def large_tests(visit: Visit) -> None:
-    _run_tests(visit, "Large tensors", [_LARGE_TESTS], processes=1)
+    run_tests(visit, "Large tensors", [_LARGE_TESTS], processes=1)
 
 
 def all_tests(visit: Visit) -> None:
     _require_packages(visit, "hypothesis")
-    _run_tests(visit, "All others", ["tests", "--ignore", _LARGE_TESTS])
+    run_tests(visit, "All others", ["tests", "--ignore", _LARGE_TESTS])
 
 
 def real_data_test(visit: Visit) -> None:
@@ -137,7 +141,7 @@ def real_data_test(visit: Visit) -> None:
     if visit.data is None:
         raise LeftOut("it needs --data")
     visit = visit.with_environment(GAITFORMER_CASIA_B=str(open_store(visit.plan, visit.data)))
-    _run_tests(visit, "Fused training on real frames", [_REAL_DATA_TEST], processes=1)
+    run_tests(visit, "Fused training on real frames", [_REAL_DATA_TEST], processes=1)
 
 
 def training(visit: Visit) -> None:
@@ -155,7 +159,7 @@ def _require_packages(visit: Visit, *others: str) -> None:
     if missing := " ".join(
         sorted(x for x in wanted - _installed() if not ("opencv" in x and find_spec("cv2")))
     ):
-        raise LeftOut(f'it needs {missing}; without a network, bring `make wheels PACKAGES="{missing}"`')
+        raise LeftOut(f"it needs {missing}, installed or in wheels/ (see `make wheels`)")
 
 
 def _installed() -> set[str]:

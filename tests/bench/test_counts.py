@@ -8,8 +8,8 @@ import torch
 
 from bench import counts
 from bench.networks import model_and_batch
+from bench.plan import make_setup
 from bench.publish import RESULTS
-from bench.run import make_setup, parse_arguments
 from gaitformer.training.step import Stepper
 
 pytest.importorskip("triton")
@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 
 @pytest.fixture(scope="module")
 def paper():
-    setup = counts.counted_setup(make_setup(parse_arguments(["--device", "cpu"])))
+    setup = counts.counted_setup(make_setup("oumvlp", torch.device("cpu"), "fp32"))
     return {name: counts.count_step(setup, name) for name in ("reference", "fused")}
 
 
@@ -41,7 +41,7 @@ def test_the_published_counts_are_current(paper):
 
 
 def test_tensors_without_values_save_what_real_ones_do(triton_device):
-    setup = make_setup(parse_arguments(["--tiny", "--precision", "fp32", "--device", "cpu"]))
+    setup = make_setup("tiny", torch.device("cpu"), "fp32")
     counted = counts.count_step(setup, "fused").saved_bytes
     model, batch = model_and_batch(setup, "fused")
     stepper, saved = Stepper(model.to(triton_device), setup.whole, torch.float32), {}

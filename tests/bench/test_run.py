@@ -11,13 +11,14 @@ from bench.timing import peak_bytes
 from gaitformer.devices import pick_device
 from tests.processes import ROOT, run_python
 
-TINY = ["--tiny", "--repeats", "1", "--no-compile"]
+# On the CPU also where there is a GPU: at this size, its peaks would be cuDNN's workspace.
+TINY = ["--tiny", "--repeats", "1", "--no-compile", "--device", "cpu"]
 
 
 @pytest.fixture(autouse=True)
 def no_ceilings(monkeypatch):
     monkeypatch.setattr(
-        "bench.run.measure_ceilings", lambda _: {"gmac_per_second": 1e3, "copy_gb_per_second": 1e3}
+        "bench.record.measure_ceilings", lambda _: {"gmac_per_second": 1e3, "copy_gb_per_second": 1e3}
     )
 
 
@@ -31,7 +32,7 @@ def test_every_case_and_section_reaches_the_tables_the_json_and_the_plot(tmp_pat
     assert fused["clips_per_second"] == pytest.approx(2000 / fused["median_ms"])
     assert {(point["clips"], point["steps"]) for point in record["scaling"]} >= {(2, 2), (20, 2), (2, 20)}
     assert all(ms > 0 and stage in tables for stage, ms in record["breakdown"]["fused"].items())
-    assert len(record["data"]) == 10 and all(row["what"] in tables for row in record["data"])
+    assert len(record["data"]) == 11 and all(row["what"] in tables for row in record["data"])
     peaks = [row["peak_mib"] for row in record["micro_batch"]]
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
     plot(record, tmp_path / "plot.png")
@@ -59,15 +60,47 @@ def test_16_bits_are_checked_against_fp32(tmp_path):
     assert all(1e-4 < path["relative_error"] < 2e-2 for path in paths.values())
 
 
-@pytest.mark.parametrize("options", [["--cases", "tpa"], ["--sections", "scaling"]])
-def test_a_wrong_result_is_not_timed(monkeypatch, capsys, options):
+@pytest.fixture
+def wrong_tpa(monkeypatch):
     right = gait_kernels.open_streams
     monkeypatch.setattr(
         gait_kernels, "open_streams", lambda x, *args, **kwargs: right(2 * x, *args, **kwargs)
     )
-    assert main(TINY + options) == 1
-    output = capsys.readouterr()
-    assert "fused is wrong" in output.err and " ms" not in output.out
+
+
+def measured(tmp_path, *options):
+    status = main([*TINY, *options, "--json", str(tmp_path / "out.json")])
+    return status, json.loads((tmp_path / "out.json").read_text())
+
+
+def test_a_wrong_path_is_not_timed_and_loses_no_other(wrong_tpa, tmp_path):
+    status, record = measured(tmp_path, "--cases", "tpa", "position_add")
+    paths = [list(case["paths"]) for case in record["cases"].values()]
+    assert (status, paths) == (1, [["reference"], ["reference", "fused"]])
+    assert "disagrees with the reference" in record["failures"]["TPA, fused"]
+
+
+@pytest.mark.parametrize("section", ["scaling", "breakdown", "micro_batch"])
+def test_no_section_times_a_wrong_path(wrong_tpa, tmp_path, section):
+    status, record = measured(tmp_path, "--sections", section)
+    assert status == 1 and section not in record
+    assert all("disagrees with the reference" in why for why in record["failures"].values())
+
+
+def test_nothing_is_timed_without_a_reference(monkeypatch, tmp_path):
+    monkeypatch.setattr("bench.operations.add_position", None)
+    status, record = measured(tmp_path, "--cases", "position_add", "decomposition")
+    assert (status, list(record["cases"])) == (1, ["decomposition"])
+    assert list(record["failures"]) == ["Position add, reference", "Position add, fused"]
+
+
+def test_the_commands_are_timed_beside_their_network_unless_they_disagree(monkeypatch, tmp_path):
+    right = gait_kernels.folded._in_pytorch  # for inference alone
+    monkeypatch.setattr(gait_kernels.folded, "_in_pytorch", lambda *arguments: 2 * right(*arguments))
+    status, record = measured(tmp_path, "--sections", "commands")
+    assert [row["command"] for row in record["commands"]] == ["train", "train --fused", "eval", "embed"]
+    assert all(row["clips_per_second"] > 0 < row["network_clips_per_second"] for row in record["commands"])
+    assert status == 1 and ["is off by" in why for why in record["failures"].values()] == [True] * 4
 
 
 def test_the_interpreter_is_not_timed(monkeypatch, capsys):
@@ -77,7 +110,7 @@ def test_the_interpreter_is_not_timed(monkeypatch, capsys):
 
 
 def test_a_section_that_cannot_run_says_why(capsys):
-    assert main([*TINY, "--device", "cpu", "--sections", "sweep"]) == 1
+    assert main([*TINY, "--sections", "sweep"]) == 1
     assert "section sweep cannot run: the fused path is PyTorch operations" in capsys.readouterr().err
 
 
