@@ -23,7 +23,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python bench/run.py
 
-# For `python bench/gpu.py` on a machine without a network. It names the PACKAGES that it lacks.
+# For the stages of `python bench/gpu.py` that need more than torch, on a machine without a network. It names
+# the PACKAGES that it lacks.
 PACKAGES ?= jsonargparse nvtx
 WHEEL_PYTHON ?= 3.12
 wheels:

@@ -24,7 +24,7 @@ class Case:
 
 
 # The most telling come first, in case a run is cut short.
-CASES = {
+MODEL_CASES = {
     # Rounding can switch a maximum, a LeakyReLU or a triplet, which moves the backbone's gradient.
     "training_step": Case(
         "Training step", networks.training_step, (*_FOUR, "fused+compile"), _MODEL_CLIPS, 1e-3
@@ -32,6 +32,8 @@ CASES = {
     "tpa": Case("TPA", networks.tpa, _FOUR),
     "embedding": Case("Embedding", networks.embedding, _FOUR, _MODEL_CLIPS),
     "one_clip": Case("Embedding one clip", networks.one_clip, _THREE, lambda _: 1),
+}
+OPERATION_CASES = {
     "two_streams": Case("Both streams", operations.two_streams, _FOUR),
     "norm_activation": Case("Norm, activation, pool", operations.norm_activation, _THREE, _MODEL_CLIPS),
     "horizontal_pool": Case("Horizontal pooling", operations.horizontal_pool, _THREE, _MODEL_CLIPS),
@@ -39,6 +41,7 @@ CASES = {
     "decomposition": Case("Decomposition", operations.decomposition),
     "cross_attention": Case("Cross-attention", operations.cross_attention),
 }
+CASES = MODEL_CASES | OPERATION_CASES
 
 
 def build_work(case: Case, setup: Setup, contender: Contender) -> Work:

@@ -4,11 +4,12 @@ The headline comes first: TPA and a training step, against eager PyTorch and tor
 written as they come. A test or a path that fails or hangs is recorded, and the rest goes on.
 
 parts, each sized for one call:
-  first   (the default) the headline, the kernel tests, the commands, each kernel, and a step's stages
-  tune    other launch settings, into DIR/tuned.json; then the headline with them
-  tests   all the tests
-  cases   every case against every rival; scaling; micro-batching
-  train   the casiab preset on --data, for as long as there is time; then its rank-1
+  first       (the default) the headline, the kernel tests, the commands, each kernel, a step's stages
+  tune        other launch settings, into DIR/tuned.json; then the headline with them
+  tests       all the tests
+  models      TPA, the step and embedding against every rival; scaling; micro-batching
+  operations  each single operation against every rival
+  train       the casiab preset on --data, for as long as there is time; then its rank-1
 
 example:
   python bench/gpu.py --out runs/gpu
@@ -36,6 +37,7 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 import torch
 
 from bench import stages
+from bench.cases import MODEL_CASES, OPERATION_CASES
 from bench.plan import Plan, Size, cores, make_setup
 from bench.record import Recorder, write_json
 from bench.stages import LeftOut, Visit
@@ -47,7 +49,7 @@ from gaitformer.devices import pick_precision
 from gaitformer.files import write_atomically
 
 _ENDING_SECONDS = 15  # kept back for starting Python, and for the plot
-_PATIENCE = 90  # seconds; a worker's longest step should be compiling some 25 kernels
+_PATIENCE = 150  # seconds; well over the time that Triton takes to compile the model's kernels
 
 
 class Stage(NamedTuple):
@@ -70,7 +72,12 @@ PARTS = {
     ],
     "tune": [_section("sweep", 0.6), Stage("headline, tuned", stages.tuned_headline, 1)],
     "tests": [Stage("large tests", stages.large_tests, 0.3), Stage("all tests", stages.all_tests, 1)],
-    "cases": [Stage("cases", stages.all_cases, 0.85), _section("scaling", 0.7), _section("micro_batch", 1)],
+    "models": [
+        Stage("models", partial(stages.cases, list(MODEL_CASES)), 0.85),
+        _section("scaling", 0.7),
+        _section("micro_batch", 1),
+    ],
+    "operations": [Stage("operations", partial(stages.cases, list(OPERATION_CASES)), 1)],
     "train": [Stage("real frames", stages.real_data_test, 0.25), Stage("training", stages.training, 1)],
 }
 

@@ -22,6 +22,7 @@ from bench.record import Recorder
 from bench.timing import in_turns, peak_bytes, release_memory, seconds_per_call
 from bench.work import EAGER, Contender, Setup, Work, is_fused
 from bench.workers import Failed, Worker
+from gait_kernels import uses_triton
 from gaitformer.devices import full_precision
 from gaitformer.errors import TrainingError
 from gaitformer.models.complexity import count_macs
@@ -80,6 +81,8 @@ class Runner:
     work: Work = field(init=False)
 
     def build(self) -> None:
+        if self.contender == "fused" and uses_triton(self.setup.device):  # two clips compile the same kernels
+            results_of(build_work(CASES[self.case], replace(self.setup, clips=2, model_clips=2), "fused"))
         torch.backends.cudnn.benchmark = True
         self.work = build_work(CASES[self.case], self.setup, self.contender)
         if self.contender not in EAGER:

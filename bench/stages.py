@@ -60,11 +60,11 @@ class Visit:
         return replace(self, plan=replace(self.plan, environment=self.plan.environment | variables))
 
 
-def _measure(visit: Visit, cases: Mapping[str, Sequence[Contender]], soon: float) -> None:
+def _measure(visit: Visit, wanted: Mapping[str, Sequence[Contender]], soon: float) -> None:
     """Cases go together so that their rivals compile side by side, which a small machine has no room for."""
-    names, together = list(cases), 3 if cores() >= 8 or visit.rehearsing else 1
+    names, together = list(wanted), 4 if cores() >= 8 or visit.rehearsing else 1
     for first in range(0, len(names), together):
-        group = {name: cases[name] for name in names[first : first + together]}
+        group = {name: wanted[name] for name in names[first : first + together]}
         measure_cases(group, visit.plan, visit.record, soon)
 
 
@@ -78,9 +78,9 @@ def tuned_headline(visit: Visit) -> None:
     headline(replace(visit, started=time.monotonic()).with_environment(**{settings.VARIABLE: str(tuned)}))
 
 
-def all_cases(visit: Visit) -> None:
+def cases(names: Sequence[str], visit: Visit) -> None:
     halfway = (time.monotonic() + visit.plan.deadline) / 2
-    _measure(visit, {name: case.contenders for name, case in CASES.items()}, halfway)
+    _measure(visit, {name: CASES[name].contenders for name in names}, halfway)
 
 
 def section(name: str, visit: Visit) -> None:

@@ -57,19 +57,10 @@ class _Embedding(nn.Module):
         return self.model(frames, frame_numbers, weights=self.derived)
 
 
-def _search_by_counting(
-    rows: Tensor, values: Tensor, *, out_int32: bool = False, right: bool = False, **_: Any
-) -> Tensor:
-    """ONNX has no searchsorted."""
-    before = (torch.le if right else torch.lt)(rows[..., None, :], values[..., None])
-    return before.long().sum(dim=-1).to(torch.int32 if out_int32 else torch.int64)
-
-
 def _trace(model: GaitModel) -> Any:
     sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     with torch.no_grad(), without_triton(), _quiet():
         program = torch.export.export(_Embedding(model), _clips(3, 40), dynamic_shapes=(sizes, sizes))
-        program = program.run_decompositions({torch.ops.aten.searchsorted.Tensor: _search_by_counting})
         named = {0: "batch", 1: "length"}
         exported = torch.onnx.export(
             program, input_names=INPUTS, output_names=["embeddings"], opset_version=OPSET,
@@ -77,9 +68,10 @@ def _trace(model: GaitModel) -> Any:
         )  # fmt: skip
     assert exported is not None
     graph = exported.model_proto
-    onnx.helper.strip_doc_string(graph)
-    for item in (graph.graph, *graph.graph.node, *graph.graph.input, *graph.graph.value_info):
-        del item.metadata_props[:]  # stack traces, with this machine's paths
+    body = graph.graph
+    for item in (body, *body.node, *body.input, *body.output, *body.value_info):
+        del item.metadata_props[:]  # stack traces, with the exporting machine's paths
+        item.ClearField("doc_string")
     return graph
 
 

@@ -16,13 +16,22 @@ from gaitformer.models.base import GaitModel, InferenceWeights, Steps, build_tpa
 from gaitformer.models.head import NormedHead
 from gaitformer.models.over_time import max_over_time
 from gaitformer.models.plain_backbone import xavier
+from gaitformer.models.precision import compute_dtype
 
 STRIDE = 3  # frames in a step, after the first stage
 _LEAST_CHUNK = 100  # steps; shorter chunks would be mostly overlap
 
 
+class _Conv3d(nn.Conv3d):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and compute_dtype(self.weight) == torch.bfloat16 and input.shape[2] == 2:
+            # For exactly two steps, oneDNN's weight gradient reads memory that it never wrote.
+            return super().forward(F.pad(input, (0, 0, 0, 0, 0, 1)))[:, :, :2]
+        return super().forward(input)
+
+
 def _conv(channels: int, width: int, stride: int = 1) -> nn.Conv3d:
-    return xavier(nn.Conv3d(channels, width, 3, (1, stride, stride), padding=1, bias=False))
+    return xavier(_Conv3d(channels, width, 3, (1, stride, stride), padding=1, bias=False))
 
 
 def _halve(maps: Tensor) -> Tensor:

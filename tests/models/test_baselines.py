@@ -167,3 +167,17 @@ def test_the_complexity_table(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("gaitformer.models.tpa.run_block", lambda _, tokens, __: tokens)
     assert gaitformer("complexity", tmp_path / "full") == 1
     assert "the fused path is off" in capsys.readouterr().err
+
+
+def test_gaitgl_s_bf16_gradient_for_two_steps_does_not_depend_on_freed_memory():
+    layer, maps = (
+        gaitgl.GlobalLocal(8, 12, bands=1, stacked=False),
+        torch.randn(4, 2, 32, 22, 8).movedim(4, 1),
+    )
+    (expected,) = torch.autograd.grad(layer(maps).square().sum(), layer.whole.weight)
+    for extra in range(15):
+        litter = [torch.full((2**power + extra,), 1e4) for power in range(4, 21) for _ in range(3)]
+        del litter
+        with torch.autocast("cpu", torch.bfloat16):
+            (got,) = torch.autograd.grad(layer(maps).float().square().sum(), layer.whole.weight)
+        assert relative_error(got, expected) < 0.02
