@@ -40,10 +40,12 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def read_npy(content: bytes) -> NDArray[Any]:
+    """A read-only view of `content`. `np.load` would copy it, which takes a tenth of a walk's time."""
     with _parsing(".npy"):
-        if _header(io.BytesIO(content))[2].hasobject:
+        shape, fortran, dtype = _header(stream := io.BytesIO(content))
+        if dtype.hasobject:
             raise NotAWalk("refused, since it holds Python objects and is no plain array")
-        return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        return np.ndarray(shape, dtype, content, stream.tell(), order="F" if fortran else "C")
 
 
 def is_one_frame(content: bytes) -> bool:

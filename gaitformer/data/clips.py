@@ -45,7 +45,7 @@ def _numbered(name: str, count: int) -> list[str]:
 
 def from_array(name: str, array: Frames) -> Clip:
     check_frame_count("the array", count := len(array))
-    shown = np.flatnonzero(array.any(axis=(1, 2)))
+    shown = np.flatnonzero(array.max(axis=(1, 2)))
     sample = [array[index] for index in shown[:: 1 + len(shown) // SAMPLED_FRAMES]]
     counts = count_levels(array)
     shapes = [array.shape[1:]] * count

@@ -9,6 +9,8 @@ from gaitformer.data.files import MAX_FILE_BYTES, File
 from gaitformer.data.scan import Found
 from gaitformer.errors import InputError
 
+_GLANCE = 251  # so many bytes apart, a few of them tell nearly all files of one size apart
+
 
 def links(walks: list[Found]) -> dict[int, int]:
     """For each walk that is only another name of some files, the index of the walk to keep."""
@@ -22,7 +24,7 @@ def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
 
     def middle(index: int) -> Hashable:
         files = walks[index].files()
-        return _digest(files[len(files) // 2 :][:1], index)
+        return _digest(files[len(files) // 2 :][:1], index, _GLANCE)
 
     groups = _split([list(range(len(walks)))], lambda index: walks[index].outline)
     groups = _split(groups, middle)
@@ -44,9 +46,9 @@ def _split(groups: list[list[int]], key: Callable[[int], Hashable]) -> list[list
     return [group for group in finer.values() if len(group) > 1]
 
 
-def _digest(files: list[File], index: int) -> Hashable:
-    """`index`, which no other walk has, if the files cannot be read."""
+def _digest(files: list[File], index: int, step: int = 1) -> Hashable:
+    """Hash every `step`-th byte. Files that cannot be read give `index`, which no other walk has."""
     with suppress(InputError, OSError):
         if all(0 < file.size <= MAX_FILE_BYTES for file in files):
-            return tuple(hashlib.sha256(file.read()).digest() for file in files)
+            return tuple(hashlib.sha256(file.read()[::step]).digest() for file in files)
     return index
