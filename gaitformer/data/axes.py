@@ -1,99 +1,185 @@
 """Tells which axis of an array of masks is time, which height and which width."""
 
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import islice, permutations
+from typing import NamedTuple
+
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from gaitformer.data.alignment import ALIGNED_SHAPES, Frames, are_aligned
-from gaitformer.data.blobs import MAX_BULK, MIN_BULK, figures_in, weight
+from gaitformer.data.blobs import MAX_BULK, MIN_BULK, Figure, figures_in, has_head, weight
 from gaitformer.data.borders import picture_in
 from gaitformer.data.images import MAX_SIDE, MIN_SIDE
+from gaitformer.errors import InputError
 
-# The axes of time, height and width, with the commonest orders first
-_USUAL = (0, 1, 2)
-_ORDERS = (_USUAL, (2, 0, 1), (0, 2, 1), (2, 1, 0), (1, 0, 2), (1, 2, 0))
 _MIN_FRAMES = 5  # a shorter axis, anywhere but first, holds colours or coordinates
-_SAMPLED_FRAMES = 9
-_ENOUGH = 3  # people in a row settle it for the usual order
-_LANDSCAPE = 1.2
+_SAMPLED_FRAMES = 24
+_ENOUGH = 3  # frames with a person settle it for a short walk in the usual order
+_CAMERAS = {Fraction(x) for x in ("1", "4/3", "3/2", "5/4", "16/9", "16/10", "352/240", "352/288", "854/480")}
 
-_MIN_HEIGHT = 16  # pixels
-_LINES = 0.05  # a white line across the picture covers at most this share of its rows
+_MIN_HEIGHT = 12  # pixels
+_LINES = 0.05  # a line across the picture, or a pole, covers at most this share of its rows or columns
 _MIN_LIKENESS = 0.3
+# The feet's share of the body varies by 0.1 to 0.25 of itself between real frames, and by over 0.4 between
+# columns taken over time, since a foot stands still in some columns and swings past the others.
+_STEADY_FEET, _FEET_MARGIN = 0.25, 0.2
+
+
+class _Sighting(NamedTuple):
+    """What one frame shows."""
+
+    upright: bool = False  # a figure of a person's build, whose head a clock or a poor mask may hide
+    person: bool = False  # the largest figure is upright and has a head
+    feet: float | None = None  # the share of the largest figure in its lowest sixth, if it is in full view
+
+
+class _Order(NamedTuple):
+    """The array in one order of its axes, and what its frames then show."""
+
+    frames: Frames
+    upright: float = 0.0  # a share of the frames
+    people: float = 0.0
+    feet_spread: float = np.nan  # NaN, which fails every comparison, if too few frames show the feet
+
+    @property
+    def is_filmed(self) -> bool:
+        """Whether the frames have a camera's proportions, and some show an upright figure."""
+        short, long = sorted(self.frames.shape[1:])
+        return self.upright >= 1 / 4 and Fraction(long, short) in _CAMERAS
 
 
 def in_time_order(array: Frames) -> Frames | None:
-    """[T, H, W], in the first order of the axes whose frames show an upright person.
+    """[T, H, W], in the order of the axes whose frames show a person, or as it is if no order does.
 
-    If none does, the axes stay as they are. None if that gives frames beyond the limits.
+    None if that gives frames beyond the limits. Raises InputError if two unusual orders are as likely.
     """
-    if array.shape[1:] in ALIGNED_SHAPES and _looks_aligned(array):
-        return array
-    best, best_share = array, 0.0
-    for order in _ORDERS:
-        frames = array.transpose(order)
-        if not _fits(frames) or (order != _USUAL and len(frames) < _MIN_FRAMES):
-            continue
-        share = float(np.mean(_likenesses(frames, usual=order == _USUAL) > 0))
-        if share >= (1 / 2 if order == _USUAL else 2 / 3):
-            return _across_the_picture(frames)
-        if order == _USUAL or share >= best_share + 1 / 3:
-            best, best_share = frames, share
-    return best if _fits(best) else None
+    if (aligned := as_aligned_walk(array)) is not None:
+        return aligned
+    count, height, width = array.shape
+    # So few frames cannot be a picture's columns, which saves most walks the slower tests below.
+    if _fits(array) and count < (height if width >= height else height / 2):
+        people = (sighting for sighting in _sightings(array, _ENOUGH + 1) if sighting.person)
+        if len(list(islice(people, _ENOUGH))) == _ENOUGH:
+            return array
+
+    usual = _look_at(array, min_frames=1)
+    pair = usual, _look_at(array.T)
+    if usual.people < 5 / 6:
+        others = [(_look_at(x), _look_at(x.T)) for x in (array.transpose(2, 0, 1), array.transpose(0, 2, 1))]
+        best = max(others, key=_merit)
+        needed = 2 / 3 if usual.upright >= 1 / 2 or array.shape[1:] in ALIGNED_SHAPES else 1 / 3
+        if _merit(best) >= max(needed, _merit(pair) + 1 / 6):
+            pair = best
+    frames = _time_or_width(*pair, first_is_usual=pair[0] is usual)
+    if frames is None:
+        raise InputError(
+            f"has shape {list(array.shape)}, and its content leaves it unclear which axis is time; "
+            "save it as [T, height, width]"
+        )
+    return frames if _fits(frames) else None
 
 
-def _looks_aligned(array: Frames) -> bool:
-    return are_aligned(array[:: 1 + len(array) // 8])
+def as_aligned_walk(array: Frames) -> Frames | None:
+    """The array itself, or a view in the order of axes that gives aligned frames. None if no order does."""
+    orders = [array, *map(array.transpose, list(permutations(range(3)))[1:])]
+    fitting = [x for x in orders if x.shape[1:] in ALIGNED_SHAPES and (x is array or len(x) >= _MIN_FRAMES)]
+    aligned = [x for x in fitting if are_aligned(x[:: 1 + len(x) // 8])]
+    usual = array if aligned and aligned[0] is array else None
+    if usual is not None and len(aligned) == 1:
+        return usual
+    return next(filter(_adds_up_to_a_person, aligned), usual)
+
+
+def _adds_up_to_a_person(frames: Frames) -> bool:
+    """Rows or columns taken over time can look aligned too, but they vary in area and add up to a stripe."""
+    areas, total = np.count_nonzero(frames, axis=(1, 2)), frames.sum(axis=0, dtype=np.int64)
+    steady = np.median(abs(areas - np.median(areas))) < np.median(areas) / 6
+    columns, side = total.sum(axis=0), frames.shape[2] // 8
+    free_sides = 4 * columns[np.r_[:side, -side:0]].mean() < columns.max()
+    return bool(steady and free_sides) and has_head(total.sum(axis=1))
 
 
 def _fits(frames: Frames) -> bool:
     return MIN_SIDE <= min(frames.shape[1:]) <= max(frames.shape[1:]) <= MAX_SIDE
 
 
-def _across_the_picture(frames: Frames) -> Frames:
-    """One column of a slow walk, taken over time, looks like a person too. Pictures are usually landscape."""
-    count, height, width = frames.shape
-    if _MIN_FRAMES <= width < height <= count / _LANDSCAPE and _fits(swapped := frames.transpose()):
-        ours, theirs = (np.median(_likenesses(x)) for x in (frames, swapped))
-        return swapped if theirs > ours else frames
-    return frames
+def _merit(pair: tuple[_Order, _Order]) -> float:
+    """The share of the frames with a person in the better order, and more for a camera's proportions."""
+    return max(order.people + order.is_filmed / 2 for order in pair)
 
 
-def _likenesses(frames: Frames, usual: bool = False) -> NDArray[np.float64]:
-    """For some of the frames that show anything, how like a person that is; 0 where it is none."""
+def _time_or_width(first: _Order, second: _Order, first_is_usual: bool) -> Frames | None:
+    """Of two orders with time and width swapped, the right one. None if that is unclear.
+
+    One column of a walk across the picture, taken over time, looks like a person too.
+    """
+    for ours, theirs in ((first, second), (second, first)):
+        if ours.feet_spread < _STEADY_FEET and theirs.feet_spread > ours.feet_spread + _FEET_MARGIN:
+            return ours.frames
+    lead = (first.upright if first_is_usual else first.people) - second.people
+    if lead >= 1 / 2 or first.is_filmed > second.is_filmed:
+        return first.frames
+    if second.is_filmed > first.is_filmed or (lead <= -1 / 2 and first.upright < 1 / 3):
+        return second.frames
+    landscape = [order.frames for order in (first, second) if order.frames.shape[2] > order.frames.shape[1]]
+    if len(landscape) == 1 and min(first.people, second.people) >= 1 / 2:
+        return landscape[0]
+    return first.frames if first_is_usual or lead > 0 else None
+
+
+def _look_at(frames: Frames, min_frames: int = _MIN_FRAMES) -> _Order:
+    if len(frames) < min_frames or not _fits(frames):
+        return _Order(frames)
+    seen = list(_sightings(frames, _SAMPLED_FRAMES))
+    if 2 * len(seen) < _SAMPLED_FRAMES < len(frames) / 2:  # most frames are empty
+        seen = list(_sightings(frames, 4 * _SAMPLED_FRAMES))
+    if not seen:
+        return _Order(frames)
+    upright, people = np.mean([sighting[:2] for sighting in seen], axis=0)
+    feet = np.array([sighting.feet for sighting in seen if sighting.feet])
+    spread = abs(feet - np.median(feet)).mean() / feet.mean() if 3 * len(feet) >= len(seen) > 8 else np.nan
+    return _Order(frames, upright, people, spread)
+
+
+def _sightings(frames: Frames, count: int) -> Iterator[_Sighting]:
+    """Look at about `count` frames from all over the array, and pass over the empty ones."""
     pictures = [picture_in(np.ascontiguousarray(frame)) for frame in frames[:: 1 + len(frames) // 4]]
     bordered = len({picture.shape for picture in pictures}) == 1 and pictures[0].shape != frames.shape[1:]
     background = np.median(np.concatenate([picture[::4, ::4].ravel() for picture in pictures]))
-    scores: list[float] = []
-    for count in (_SAMPLED_FRAMES, 8 * _SAMPLED_FRAMES):  # more of them, where most are empty
-        for frame in frames[len(frames) // (2 * count) :: max(1, len(frames) // count)]:
-            picture = picture_in(np.ascontiguousarray(frame)) if bordered else np.ascontiguousarray(frame)
-            distance = cv2.absdiff(picture, np.full_like(picture, background))
-            if strongest := distance.max():
-                # Noise lies near the background's level, and so do the labels inside a bright outline.
-                first = _likeness((distance > strongest // 2).view(np.uint8), usual)
-                scores.append(first or _likeness((distance > 0).view(np.uint8), usual))
-            if usual and len(scores) == _ENOUGH and all(scores):
-                return np.array(scores)
-        if 2 * len(scores) >= _SAMPLED_FRAMES:
-            break
-    return np.array(scores or [0.0])
+    for frame in frames[len(frames) // (2 * count) :: max(1, len(frames) // count)]:
+        picture = picture_in(np.ascontiguousarray(frame)) if bordered else np.ascontiguousarray(frame)
+        distance = cv2.absdiff(picture, np.full_like(picture, background))
+        if strongest := distance.max():
+            # Noise lies near the background's level, and so do the labels inside a bright outline.
+            sighting = _sighting((distance > strongest // 2).view(np.uint8))
+            if not sighting.person and ((distance > 0) & (distance <= strongest // 2)).any():
+                sighting = max(sighting, _sighting((distance > 0).view(np.uint8)), key=lambda x: x[:2])
+            yield sighting
 
 
-def _likeness(mask: Frames, usual: bool) -> float:
-    """One row of a walk, taken over time, is a stripe: it runs from side to side, or it has no head.
-
-    The usual order has the benefit of the doubt, since a clock or a poor mask can hide the head.
-    """
-    if 0 < (lines := mask.min(axis=1) > 0).sum() <= _LINES * len(mask):
-        mask = mask * ~lines[:, None]
-    figures = figures_in(mask)
+def _sighting(mask: Frames) -> _Sighting:
+    """One row of a walk, taken over time, is a stripe: it runs from side to side, or it has no head."""
+    for axis in (1, 0):
+        if 0 < (lines := mask.min(axis, keepdims=True)).mean() <= _LINES:
+            mask = mask & ~lines
+    if not (figures := figures_in(mask)):
+        return _Sighting()
+    left, _, width, height = figures[0].box
+    rows = np.count_nonzero(figures[0].drawn(), axis=1)
+    whole = height >= _MIN_HEIGHT and 0 < left < mask.shape[1] - width
+    feet = float(rows[-(height // 6) :].sum() / rows.sum()) if whole else None
+    upright = False
     for figure in figures:
-        _, _, width, height = figure.box
-        if height < _MIN_HEIGHT or width == mask.shape[1] or not MIN_BULK <= figure.bulk <= MAX_BULK:
-            continue
-        leading, headed = 2 * weight(figure) >= weight(figures[0]), figure.has_head()
-        fits = headed or (leading and height < len(mask)) if usual else headed and leading
-        if fits and (likeness := figure.likeness()) >= _MIN_LIKENESS:
-            return likeness
-    return 0.0
+        leading = 2 * weight(figure) >= weight(figures[0])
+        if _is_upright(figure, mask.shape[1]):
+            if (headed := figure.has_head()) and leading:
+                return _Sighting(True, True, feet)
+            upright = upright or headed or (leading and figure.box.height < len(mask))
+    return _Sighting(upright, False, feet)
+
+
+def _is_upright(figure: Figure, picture_width: int) -> bool:
+    fits = figure.box.height >= _MIN_HEIGHT and figure.box.width < picture_width
+    return fits and MIN_BULK <= figure.bulk <= MAX_BULK and figure.likeness() >= _MIN_LIKENESS

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from cv2.typing import MatLike
+from numpy.typing import NDArray
 
 from gaitformer.data.alignment import BLANK_SUM, Frames, align
 from gaitformer.data.sequence import SIZE
@@ -90,9 +91,14 @@ class Figure(NamedTuple):
         return np.count_nonzero((aligned > 127) & _PERSON) / np.count_nonzero((aligned > 127) | _PERSON)
 
     def has_head(self) -> bool:
-        widths, height = np.count_nonzero(self.drawn(), axis=1), self.box.height
-        crown, chest = (np.interp(height * x, range(height), widths).mean() for x in (_CROWN, _CHEST))
-        return bool(crown <= _CROWN_TO_CHEST * chest)
+        return has_head(np.count_nonzero(self.drawn(), axis=1))
+
+
+def has_head(widths: NDArray[np.integer]) -> bool:
+    """Whether a shape with these widths, one for each row, is narrower at the crown than at the chest."""
+    height = len(widths)
+    crown, chest = (np.interp(height * x, np.arange(height), widths).mean() for x in (_CROWN, _CHEST))
+    return bool(crown <= _CROWN_TO_CHEST * chest)
 
 
 def weight(shape: Blob | Figure) -> float:

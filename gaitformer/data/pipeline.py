@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gaitformer.data import alignment
 from gaitformer.data.alignment import ALIGNED_SHAPES, BLANK_SUM, Frames
 from gaitformer.data.arrays import as_frames
+from gaitformer.data.axes import as_aligned_walk
 from gaitformer.data.cleaning import Masks, clean, roughness
 from gaitformer.data.clips import Clip, frame_name, from_array
 from gaitformer.data.files import NotAWalk
@@ -61,7 +62,7 @@ def _is_ready(array: NDArray[Any], method: Method) -> bool:
     lit, white = np.count_nonzero(sample), np.count_nonzero(sample == 255)
     if not (3 * white > 2 * lit and 2 * lit < sample.size and not sample[:, 0, [0, -1]].any()):
         return False
-    return _is_trusted(array.shape[1:], method) or alignment.are_aligned(sample)
+    return _is_trusted(array.shape[1:], method) or as_aligned_walk(array) is array
 
 
 def _is_trusted(shape: tuple[int, ...], method: Method) -> bool:

@@ -14,9 +14,11 @@ from PIL import Image
 
 from gaitformer import read_sequence
 from gaitformer.data import arrays, clips, numbering
+from gaitformer.data.axes import in_time_order
 from gaitformer.data.choosing import SPARE, sort_names
 from gaitformer.data.files import DamagedFile, NotAWalk, is_data, list_files
 from gaitformer.data.reading import read_array, read_files
+from gaitformer.data.walkers import film
 from gaitformer.errors import GaitFormerError, InputError
 from tests.data.saving import npy, npz, pages, photograph, video
 from tests.data.spoiling import overlap, plainly_aligned
@@ -129,10 +131,41 @@ def test_any_array_gives_frames_or_an_input_error(array):
         assert read_array(array, "walk").frames.shape[1:] == (64, 64)
 
 
-def test_time_may_be_last_where_the_shape_is_that_of_aligned_frames():
-    frames = np.pad(walk(2, 0, "090", 64), ((0, 0), (0, 0), (10, 10)))
-    for array in (frames, frames.transpose(1, 2, 0)):
-        np.testing.assert_array_equal(read_array(array, "walk").frames, frames)
+@pytest.mark.parametrize("view", ["000", "090"])
+@pytest.mark.parametrize(("count", "margin"), [(64, 10), (64, 0), (44, 10), (44, 0)])
+def test_aligned_frames_are_found_where_several_orders_have_their_shape(view, count, margin):
+    frames = np.pad(walk(2, 0, view, count), ((0, 0), (0, 0), (margin, margin)))
+    for order in permutations(range(3)):
+        read = read_array(frames.transpose(order), "walk").frames
+        np.testing.assert_array_equal(read[:, :, 10 - margin : 54 + margin], frames)
+
+
+def with_planted_feet(count, size):
+    """A slow walk whose feet stand still and swing in turn. Those of `film` slide."""
+    masks = np.zeros((count, *size), np.uint8)
+    for time, mask in enumerate(masks):
+        x = 15 + time * (size[1] - 30) // count
+        cv2.circle(mask, (x, 24), 4, (255,), -1)
+        cv2.line(mask, (x, 34), (x, 50), (255,), 11)
+        for offset in (0, 20):
+            strides, since = divmod(x + offset, 40)
+            foot = 40 * strides - offset + 10 + max(0, 2 * since - 40)
+            cv2.polylines(mask, [np.array([(x, 50), (foot, 66), (foot, 78)])], False, (255,), 4)
+    return masks
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+def test_time_is_told_from_width_in_a_slow_walk(order):
+    by_feet, by_proportions = with_planted_feet(131, (97, 163)), film(walk(1, 0, "090", 131), (120, 160))
+    for masks in (by_feet, by_proportions):
+        np.testing.assert_array_equal(in_time_order(masks.transpose(order)), masks)
+
+
+def test_an_unclear_order_is_refused_unless_it_is_the_usual_one():
+    masks = film(np.repeat(walk(1, 0, "090", 1), 131, axis=0), (120, 170))  # it glides, so both look alike
+    assert in_time_order(masks) is masks
+    with pytest.raises(InputError, match=r"which axis is time; save it as \[T, height, width\]"):
+        read_array(masks.transpose(1, 0, 2), "walk")
 
 
 ONE_FILE = {
