@@ -41,9 +41,8 @@ def run(args: Namespace) -> None:
     others = len(subjects_of(embeddings.labels) - subjects_of(tested.labels) - {""})
     unlabelled = sum(not label.subject for label in embeddings.labels)
     console.print(
-        f"Scoring {len(tested.labels):,} sequences. "
-        f"Left out {left_out:,}, of {others:,} subjects not under test"
-        + f" and of {unlabelled:,} unlabelled probes" * bool(unlabelled)
-        + "."
+        f"Scoring {len(tested.labels):,} sequences."
+        + f" Left out {left_out - unlabelled:,}, of {others:,} subjects not under test." * bool(others)
+        + f" Left out {unlabelled:,} unlabelled probes." * bool(unlabelled)
     )
     results.publish(args, args.protocol, tested, partition, device, {"sequences_left_out": left_out})

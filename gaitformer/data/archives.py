@@ -23,7 +23,7 @@ from gaitformer.errors import InputError
 
 MAX_NESTING = 3
 
-Member = tuple[Parts, File | None]  # its path, and no file for what cannot hold masks
+Member = tuple[Parts, File | None]  # its path, and no file for a hidden folder or what cannot hold masks
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError)
 
 
@@ -100,7 +100,11 @@ class Archives(ExitStack):
         self, archive: str, name: str, file: File, opener: Callable[[], IO[bytes]], depth: int
     ) -> Iterator[Member]:
         parts = _parts(name)
-        if not parts or any(map(is_stray, parts)):
+        if stray := next(filter(is_stray, parts), None):
+            if stray.startswith(".") and (end := parts.index(stray) + 1) < len(parts):
+                yield parts[:end], None
+            return
+        if not parts:
             return
         if (stem := archive_stem(parts[-1])) is None:
             yield parts, file._replace(name=parts[-1]) if is_data(name) else None
@@ -129,5 +133,5 @@ def _parts(name: str) -> Parts:
 
 def under(folder: Parts, members: list[Member]) -> list[Member]:
     """Place members in a folder of their archive's name. 001.tgz that holds 001/ gives 001, not 001/001."""
-    doubled = all(len(parts) > 1 and parts[0] == folder[-1] for parts, _ in members)
-    return [((*folder, *parts[doubled:]), file) for parts, file in members]
+    doubled = all(len(parts) > 1 and parts[0] == folder[-1] for parts, _ in members if not is_stray(parts[0]))
+    return [((*folder, *parts[doubled and len(parts) > 1 :]), file) for parts, file in members]

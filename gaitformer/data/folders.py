@@ -37,7 +37,9 @@ class Folder(NamedTuple):
 
 def list_folders(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
     """`source` is a folder or an archive."""
-    return _walk(source, archives, drop) if source.is_dir() else _group(_unwrap(archives.members(source)))
+    if source.is_dir():
+        return _walk(source, archives, drop)
+    return _group(_unwrap(archives.members(source)), drop)
 
 
 def lone_file(path: Path) -> Folder:
@@ -72,7 +74,7 @@ def _walk(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
             if stem in children:
                 drop(SPARE, "an archive; the folder beside it is read instead", (*parts, name))
             else:
-                yield from _group(under((*parts, stem), archives.members(folder / name)))
+                yield from _group(under((*parts, stem), archives.members(folder / name)), drop)
         for name, is_link in children.items():
             enqueue = waiting.append if is_link else waiting.appendleft
             enqueue((folder / name, (*parts, name), links + is_link))
@@ -120,10 +122,13 @@ def _unwrap(members: list[Member]) -> list[Member]:
     return [(parts[parts[0] in tops and len(parts) > 1 :], x) for parts, x in members] if wrapped else members
 
 
-def _group(members: list[Member]) -> Iterator[Folder]:
+def _group(members: list[Member], drop: Dropper) -> Iterator[Folder]:
     folders: dict[Parts, dict[str, File | None]] = {}
-    for parts, file in members:
-        folders.setdefault(parts[:-1], {})[parts[-1]] = file
+    for parts, file in dict(members).items():
+        if is_stray(parts[-1]):
+            drop(_SPARE_FOLDER, "hidden", parts)
+        else:
+            folders.setdefault(parts[:-1], {})[parts[-1]] = file
     children: dict[Parts, set[str]] = {}
     for parts in folders:
         for depth, name in enumerate(parts):

@@ -17,13 +17,17 @@ from gaitformer.errors import InputError
 
 # Folders whose names say that they are no person
 _NUMBER = r"[ _-]?\d+"
-_WALK = re.compile(rf"(walk|take|seq(uence)?|clip|trial){_NUMBER}|(nm|bg|cl)-\d\d|normal|bag|coat", re.I)
+_CONDITION = re.compile(r"(nm|bg|cl)-\d\d|(normal|bag|coat)([ _-]?\d+)?", re.I)
+_WALK = re.compile(rf"(walk|take|seq(uence)?|clip|trial){_NUMBER}|{_CONDITION.pattern}", re.I)
 _VIEW = re.compile(rf"(cam(era)?|view|angle){_NUMBER}", re.I)
 _GROUP = re.compile(
-    rf"{_VIEW.pattern}|(day|week|session|scene|site){_NUMBER}|\d{{4}}([_-]\d\d){{2}}|camid\d+_videoid\d+"
-    "|train(ing)?|test(ing)?|val(idation)?",
+    rf"{_VIEW.pattern}|(day|week|session|scene|site)({_NUMBER}|[ _-][a-z])|\d{{4}}([_-]\d\d){{2}}"
+    r"|camid\d+_videoid\d+|train(ing)?|test(ing)?|val(idation)?|(in|out)doors?"
+    "|mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|saturday|sunday",
     re.I,
 )
+# Folders whose names say who or what they hold
+_PERSON = re.compile(rf"(id|person|sub(j|ject)?|participant){_NUMBER}|p\d\d+", re.I)
 _GALLERY = re.compile("gallery", re.I)
 _UNLABELLED = re.compile("probes?|quer(y|ies)|distractors?|unknown|unlabell?ed", re.I)
 
@@ -65,7 +69,11 @@ def people(labels: Iterable[Label]) -> list[str]:
 
 def could_be_people(names: Iterable[str]) -> bool:
     """Whether any of these folders is not named as a walk, a session or a role is."""
-    return any(is_person(x) and not (_WALK.fullmatch(x) or _GROUP.fullmatch(x)) for x in names)
+    return any(is_person(x) and not _is_walk_or_group(x) for x in names)
+
+
+def _is_walk_or_group(name: str) -> bool:
+    return bool(_WALK.fullmatch(name) or _GROUP.fullmatch(name))
 
 
 def label_tree(tree: Tree, naming: Naming, whole: bool) -> Labelling:
@@ -134,15 +142,17 @@ def _find_level(tree: Tree, whole: bool, trust_names: bool) -> int:
         return 2
     if not whole and all(map(_WALK.fullmatch, tops)):
         return 0
+    check_unambiguous(tree.where, walks)
     if trust_names and (whole or any(len(parts) > 1 for parts in walks)):
         check_named_as_people(tree.where, walks)
-    check_unambiguous(tree.where, walks)
     return 1
 
 
 def check_named_as_people(where: str, walks: list[Parts]) -> None:
     tops = sorted({parts[0] for parts in walks})
-    if not could_be_people(tops) and any(map(is_person, tops)):
+    below = {parts[1] for parts in walks if len(parts) > 2}
+    deeper = below and all(map(_PERSON.fullmatch, below)) and not any(map(_PERSON.fullmatch, tops))
+    if (deeper or not could_be_people(tops)) and any(map(is_person, tops)):
         raise UnclearSubjects(
             f"{where} has {some(tops)} where its subjects should be; found {'/'.join(walks[0])}. "
             "Give --subject-level 1 if these are the people, or 2 if their entries are"
@@ -153,7 +163,8 @@ def check_unambiguous(where: str, walks: list[Parts], level: int = 1) -> None:
     """day/person/walk looks like person/condition/view. People usually outnumber days and conditions."""
     entries: dict[str, set[str]] = {}
     for (top, name), held in Counter(parts[:2] for parts in walks if len(parts) >= 3).items():
-        if held > 1 or not _WALK.fullmatch(name):  # a folder take1 that holds one walk is that walk
+        # A folder take1 that holds one walk is that walk.
+        if not (_CONDITION if held > 1 else _WALK).fullmatch(name):
             entries.setdefault(top, set()).add(name)
     tops = sorted({parts[0] for parts in walks if parts})
     count = Counter(name for names in entries.values() for name in names)
@@ -183,13 +194,20 @@ def _own_labels(tree: Tree, level: int) -> list[Label | None]:
         elif subject is None:
             labels.append(None)
         else:
-            above, below = list(parts[: max(0, level - 1)]), list(parts[level:])
-            if view := next(filter(_VIEW.fullmatch, above), ""):
-                above.remove(view)
-            elif len(below) > 1:
-                view = below.pop()
-            labels.append(Label(subject, "-".join(above + below), view, path))
+            labels.append(
+                Label(subject, *_condition_and_view(parts[: max(0, level - 1)], parts[level:]), path)
+            )
     return labels
+
+
+def _condition_and_view(above: Parts, below: Parts) -> tuple[str, str]:
+    """`above` and `below` are a walk's folders on each side of its subject's."""
+    names = [*above, *below]
+    deep = range(len(above), len(names)) if len(below) > 1 else range(0)
+    named = [index for index in (*range(len(above)), *deep) if _VIEW.fullmatch(names[index])]
+    possible = [index for index in deep if not _is_walk_or_group(names[index])]
+    view = names.pop(views[-1]) if (views := named or possible) else ""
+    return "-".join(names), view
 
 
 def _distinct(where: str, labels: list[Label | None], by_path: bool) -> list[Label | None]:

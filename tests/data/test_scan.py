@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +146,16 @@ def test_files_that_are_linked_under_a_second_name_are_used_once(tmp_path, link)
     shutil.copytree(tmp_path / "b", tmp_path / "z", copy_function=link)
     paths, drops = opened(tmp_path)
     assert {path[0] for path in paths} == {"b", "c"} and drops["z/walk 1"].reason == "a link to b/walk 1"
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("wrapper", ["", "people"])
+def test_hidden_folders_in_an_archive_are_named(tmp_path, kind, wrapper):
+    hidden = {".old/c/1.png": b"", ".old/c/2.png": b"", "b/.spare/1.png": b"", "b/.DS_Store": b""}
+    write_files(tmp_path / "source" / wrapper, own_files("ab") | hidden)
+    paths, drops = opened(Path(shutil.make_archive(tmp_path / "packed", kind, tmp_path / "source")))
+    assert len(paths) == 4
+    assert {path: drop.reason for path, drop in drops.items()} == {".old": "hidden", "b/.spare": "hidden"}
 
 
 def test_copies_are_named(tmp_path, capsys):
