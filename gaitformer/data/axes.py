@@ -49,6 +49,9 @@ class _Order(NamedTuple):
         short, long = sorted(self.frames.shape[1:])
         return self.upright >= 1 / 4 and Fraction(long, short) in _CAMERAS
 
+    def has_steadier_feet(self, other: "_Order") -> bool:
+        return self.feet_spread < _STEADY_FEET and other.feet_spread > self.feet_spread + _FEET_MARGIN
+
 
 def in_time_order(array: Frames) -> Frames | None:
     """[T, H, W], in the order of the axes whose frames show a person, or as it is if no order does.
@@ -115,9 +118,11 @@ def _time_or_width(first: _Order, second: _Order, first_is_usual: bool) -> Frame
 
     One column of a walk across the picture, taken over time, looks like a person too.
     """
-    for ours, theirs in ((first, second), (second, first)):
-        if ours.feet_spread < _STEADY_FEET and theirs.feet_spread > ours.feet_spread + _FEET_MARGIN:
-            return ours.frames
+    if first.has_steadier_feet(second):
+        return first.frames
+    # Where the largest figure is often no person, but scenery, its unsteady "feet" prove nothing.
+    if second.has_steadier_feet(first) and (first.people >= 2 / 3 or not first_is_usual):
+        return second.frames
     lead = (first.upright if first_is_usual else first.people) - second.people
     if lead >= 1 / 2 or first.is_filmed > second.is_filmed:
         return first.frames
