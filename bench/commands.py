@@ -120,31 +120,30 @@ def time_command(arguments: Sequence[object], device: torch.device) -> Timing:
     return Timing(seconds, steady, clips[0] / network_seconds, result, network.dtype)
 
 
+def _arguments(plan: Plan, command: str, options: list[str]) -> list[object]:
+    store = write_store(plan)
+    if command == "train":
+        steps = 6 if plan.size == "tiny" else 100 if plan.setup.device.type == "cuda" else 40
+        out = plan.scratch / "".join(["run", *options])
+        return [command, *training_options(plan), "--data", store, "--out", out, "--steps", steps, *options]
+    if not (weights := sorted(plan.scratch.glob("run*/model.safetensors"))):
+        raise GaitFormerError("no `train` has left a run for it")
+    data = ["--data", store] if command == "eval" else [store, "--out", plan.scratch / "out.npz"]
+    return [command, weights[0].parent, *data, *options]
+
+
 def _measure(plan: Plan, command: str, options: list[str]) -> list[Row]:
     """The command without options comes first, and is the reference for the others."""
     from gaitformer.evaluation.embed import MAX_ERRORS
 
-    store, device = write_store(plan), plan.setup.device
-    run = min((path.parent for path in plan.scratch.glob("run*/model.safetensors")), default="run")
-    steps = 6 if plan.size == "tiny" else 100 if device.type == "cuda" else 40
-    out = plan.scratch / "".join(["run", *options])
-    arguments: dict[str, list[object]] = {
-        "train": [*training_options(plan), "--data", store, "--out", out, "--steps", steps],
-        "eval": [run, "--data", store, *["--batch-size=4"] * (plan.size == "tiny")],
-        "embed": [run, store, "--out", plan.scratch / "out.npz", *["--batch-size=4"] * (plan.size == "tiny")],
-    }
-    timing, saved = (
-        time_command([command, *arguments[command], *options], device),
-        plan.scratch / f"{command}.pt",
-    )
-    got = {"its first result": timing.first_result}
+    timing = time_command(_arguments(plan, command, options), plan.setup.device)
     precision = next(name for name, dtype in DTYPES.items() if dtype == timing.dtype)
+    got, saved = {"its first result": timing.first_result}, plan.scratch / f"{command}.pt"
     if not options:
         torch.save(got, saved)
     expected = torch.load(saved)
-    compare(
-        got, expected, expected, ERROR_FLOORS[timing.dtype] if command == "train" else MAX_ERRORS[precision]
-    )
+    limit = ERROR_FLOORS[timing.dtype] if command == "train" else MAX_ERRORS[precision]
+    compare(got, expected, expected, limit)
     figures = {name: getattr(timing, name) for name in Timing._fields[:3]}
     return [{"command": " ".join([command, *options]), "precision": precision, **figures}]
 
