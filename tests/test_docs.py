@@ -20,7 +20,7 @@ from tests.helpers import SHRINK, gaitformer, run_cells_here
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OTHER_PROGRAMS = ("make ", "pip install ", "pytest ", "python bench/", "tensorboard ")
+OTHER_PROGRAMS = ("make ", "pip install ", "pytest ", "python bench/", "python -m bench.", "tensorboard ")
 OUTPUTS = ("--out", "--json", "--csv", "--submission")
 
 
@@ -128,7 +128,7 @@ def test_commands_run(page, stock, workspace):
             if name and not is_output and not Path(name).exists():
                 (shutil.copytree if (stock / name).is_dir() else shutil.copy)(stock / name, name)
         run(words)
-    assert commands or page.name == "benchmarks.md"
+    assert commands or page.name in ("benchmarks.md", "kernels.md")  # theirs are the benchmark's
 
 
 @pytest.mark.parametrize("code", examples("bash"))

@@ -77,7 +77,7 @@ def _check_unseen(path: Path, results: dict[str, Any], seen: Seen, remedy: str) 
         raise InputError(f"{path} may include people that this run was trained on; {remedy}")
 
 
-def choose_threshold(thresholds: list[Threshold], gallery_sequences: int) -> Threshold:
-    """The loosest that keeps strangers out of a gallery of this size, or else the strictest."""
+def choose_threshold(thresholds: list[Threshold], gallery_sequences: int) -> Threshold | None:
+    """The loosest that keeps strangers out of a gallery of this size, if any does."""
     safe = [x for x in thresholds if x.stranger_bound(gallery_sequences) <= MAX_STRANGER_PERCENT]
-    return safe[0] if safe else thresholds[-1]
+    return safe[0] if safe else None

@@ -99,6 +99,7 @@ class Identification(NamedTuple):
     people: list[str]  # of the gallery
     gallery_sequences: int
     skipped: list[str]
+    too_loose: Threshold | None = None  # the calibration's strictest, if even that would let strangers in
 
     def to_json(self) -> dict[str, Any]:
         threshold = self.threshold and self.threshold._asdict()
@@ -113,15 +114,19 @@ class Identification(NamedTuple):
         return "\n\n".join([*map(_format_answer, self.answers), self._meaning()])
 
     def _meaning(self) -> str:
+        if loose := self.too_loose:
+            return (
+                f"This only ranks: against {self.gallery_sequences:,} gallery sequences, even the strictest "
+                f"threshold could match {loose.stranger_bound(self.gallery_sequences):.3g}% of strangers. "
+                f"Calibrate on more people, or accept that with --far {loose.far:g}."
+            )
         if self.threshold is None:
             return (
                 "This only ranks: a stranger has a nearest person too. To tell a match from no match, "
                 "give --calibration the JSON of `gaitformer eval`."
             )
         (distance, far, frr), bound = self.threshold, self.threshold.stranger_bound(self.gallery_sequences)
-        advice = " That is high: calibrate on more people, for a lower --far." * (
-            bound > MAX_STRANGER_PERCENT
-        )
+        advice = " That is high: choose a lower --far." * (bound > MAX_STRANGER_PERCENT)
         return (
             f"A match is a distance below {distance:.4g}. In calibration, that accepted up to {far:g}% of "
             f"the pairs of two people, and rejected {frr:.1f}% of the pairs of one.\n"

@@ -132,13 +132,14 @@ class Recognizer:
                 for saved, inputs in sides
             )
         enrolled = self._enrolled(self._join(known, merge_people))
-        threshold = choose_threshold(thresholds, len(enrolled.labels)) if thresholds else None
+        threshold = choose_threshold(thresholds, len(enrolled.labels)) if far is None else thresholds[0]
         period, device = self.config.model.period, self.model.device
         answers = rank_people(self._join(asked, True), enrolled, top, threshold, period, device)
         if twice := sum(answer.in_gallery for answer in answers):
             self.warn(f"{twice:,} of {len(answers):,} probes are also in the gallery, and match themselves.")
         names = sorted({subject_id(label.subject): label.subject for label in enrolled.labels}.values())
-        return Identification(answers, threshold, names, len(enrolled.labels), skipped)
+        too_loose = thresholds[-1] if thresholds and not threshold else None
+        return Identification(answers, threshold, names, len(enrolled.labels), skipped, too_loose)
 
     def export(self, path: PathLike) -> float:
         """Write an ONNX file once it has passed its check. Gives the largest relative error in that."""

@@ -3,8 +3,8 @@
 import io
 from fractions import Fraction
 
-import av
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.datasets import encode
@@ -33,6 +33,7 @@ def pages(format, frames, **options):
 
 
 def video(container, codec, frames, times=None, pixels="yuv420p"):
+    av = pytest.importorskip("av")
     content = io.BytesIO()
     with av.open(content, "w", format=container) as file:
         stream = file.add_stream(codec, rate=25)

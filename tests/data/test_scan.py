@@ -49,7 +49,7 @@ def pages(format):
 
 
 def video():
-    import av
+    av = pytest.importorskip("av")
 
     with av.open(content := io.BytesIO(), "w", "matroska") as file:
         stream = file.add_stream("ffv1", 25, width=MASKS.shape[2], height=MASKS.shape[1], pix_fmt="gray")

@@ -1,5 +1,6 @@
 import cProfile
 import json
+import re
 
 import numpy as np
 import pytest
@@ -54,10 +55,10 @@ def test_a_name_cannot_drive_the_terminal():
     assert "a\\x1b[2J\\n  " in str(Identification(answers, None, ["a"], 1, []))
 
 
-@pytest.mark.parametrize(("sequences", "far"), [(1, 1), (5, 1), (6, 0.1), (500, 0.01), (10**6, 0.01)])
+@pytest.mark.parametrize(("sequences", "far"), [(1, 1), (5, 1), (6, 0.1), (500, 0.01), (501, None)])
 def test_a_larger_gallery_gets_a_stricter_threshold(sequences, far):
     thresholds = [Threshold(4 - n, rate, 0) for n, rate in enumerate([10, 1, 0.1, 0.01])]
-    assert choose_threshold(thresholds, sequences).far == far
+    assert getattr(choose_threshold(thresholds, sequences), "far", None) == far
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +116,15 @@ def test_with_one_a_stranger_is_no_match(identify, place, tiny_run, capsys):
             iter([np.load("bob.npy")]), "gallery", calibration="calibration.json", top=1
         )
     assert (found.answers[0].match, len(found.answers[0].ranking)) == ("bob", 1)
+
+
+def test_a_calibration_too_coarse_for_the_gallery_matches_nobody_unless_asked(identify, monkeypatch, capsys):
+    monkeypatch.setattr("gaitformer.inference.calibration.MAX_STRANGER_PERCENT", 1e-6)
+    arguments = "bob.npy --gallery gallery.npz --calibration calibration.json"
+    result = identify(arguments)
+    assert (result["threshold"], result["probes"][0]["verdict"]) == (None, "ranked only")
+    rate = re.search(r"accept that with --far (\S+)\.", capsys.readouterr().out)[1]
+    assert identify(f"{arguments} --far {rate}")["probes"][0]["match"] == "bob"
 
 
 @pytest.mark.parametrize(
