@@ -61,7 +61,7 @@ class Shards:
     def _pytest(self, name: str, arguments: list[str], wanted: list[str] | None) -> Outcomes:
         (notes := self.scratch / f"{name}.jsonl").write_text("")
         command = [sys.executable, "-m", "bench.shards", notes, str(self.patience), *_OPTIONS, *arguments]
-        environment = os.environ | self.environment | {"OMP_NUM_THREADS": "1"}
+        environment = os.environ | self.environment | {"OMP_NUM_THREADS": "1", "PYTEST_ADDOPTS": ""}
         with self.log.open("ab") as log, suppress(subprocess.TimeoutExpired):
             options: dict[str, Any] = {"cwd": ROOT, "env": environment, "stdout": log, "stderr": log}
             timeout = max(0, self.deadline - time.monotonic())

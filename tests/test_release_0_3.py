@@ -37,8 +37,8 @@ def test_its_store_run_and_embeddings_open_whole():
     torch.testing.assert_close(new.values, old.values)
     assert (old.trained_on, new.trained_on) == (None, read(f"{RUN}/partition.json")["TRAIN_SET"])
     with pytest.warns(UserWarning, match="also in the gallery"):
-        answers = load(RUN).identify("store", "embeddings.npz", calibration=f"{RUN}/eval.json").answers
-    assert [answer.match for answer in answers] == [label.subject for label in old.labels]
+        found = load(RUN).identify("store", "embeddings.npz", calibration=f"{RUN}/eval.json", far=10)
+    assert [answer.match for answer in found.answers] == [label.subject for label in old.labels]
 
 
 def test_its_scores_are_those_with_the_same_view_and_its_files_can_be_replaced():

@@ -50,7 +50,7 @@ def test_maps_of_any_shape(triton_device, name, bands, rows, width, channels, po
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     lengths=st.lists(st.integers(1, 32), min_size=1, max_size=2),
-    channels=st.integers(2, 80),
+    channels=st.integers(8, 80),  # with fewer, one or two queries decide the whole error
     heads=st.integers(1, 5),
     tokens=st.integers(1, 3),
     period=st.integers(1, 40),
