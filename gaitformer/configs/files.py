@@ -71,11 +71,18 @@ def override(config: Config, settings: dict[str, Any]) -> Config:
         try:
             verbatim = known[name].expected.startswith("text") and isinstance(text, str)
             (values[section] if section else values)[key] = (
-                text if verbatim else _parser(known[name].kind).parse_object({"value": text}).value
+                text if verbatim else _parser(known[name].kind).parse_object({"value": _decimal(text)}).value
             )
         except ArgumentError:
             raise InputError(f"{name} must be {known[name].expected}, got {text!r}") from None
     return Config(**{field.name: _construct(field.type, values[field.name]) for field in fields(Config)})
+
+
+def _decimal(value: Any) -> Any:
+    """010 is ten. Releases of jsonargparse differ on whole numbers with leading zeros."""
+    if isinstance(value, list):
+        return list(map(_decimal, value))
+    return (value.lstrip("0") or "0") if isinstance(value, str) and value.isdecimal() else value
 
 
 @cache
