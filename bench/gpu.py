@@ -38,13 +38,14 @@ import torch
 
 from bench import stages
 from bench.cases import MODEL_CASES, OPERATION_CASES
-from bench.plan import Plan, Size, cores, make_setup
+from bench.plan import Plan, Size, make_setup
 from bench.record import Recorder, write_json
 from bench.stages import LeftOut, Visit
 from bench.tables import format_tables
 from bench.tuning import TUNED, tuned_file
 from bench.workers import OutOfTime
 from gait_kernels.backend import interpreting
+from gaitformer.cores import cores
 from gaitformer.devices import pick_precision
 from gaitformer.files import write_atomically
 

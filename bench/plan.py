@@ -1,7 +1,6 @@
 """What one run of the benchmark measures: at which sizes, how often, where, and until when."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -37,10 +36,6 @@ def make_setup(size: Size, device: torch.device, precision: str, clips: int | No
         usual = 256 if gibibytes > 30 else 64, 256 if gibibytes > 60 else 16
     counts = (clips, clips) if clips else usual
     return Setup(device, DTYPES[precision], *counts, operations.batch.frames, operations, whole)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)

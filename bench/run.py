@@ -95,13 +95,9 @@ def run(args: Namespace) -> bool:
         print("torch.compile is left out; --compile adds it, and some minutes.")
 
     with TemporaryDirectory() as scratch:
-        setup, repeats = (
-            make_setup(size, device, precision, args.clips),
-            args.repeats or (3 if args.quick else 9),
-        )
-        plan = Plan(
-            setup, size, repeats, Path(scratch), isolated=device.type == "cuda" and sys.platform == "linux"
-        )
+        setup = make_setup(size, device, precision, args.clips)
+        isolated = device.type == "cuda" and sys.platform == "linux"
+        plan = Plan(setup, size, args.repeats or (3 if args.quick else 9), Path(scratch), isolated)
         record = Recorder(plan, precision, partial(write_json, args.json) if args.json else lambda _: None)
         for section in sections:
             print(f"Measuring: {section}", file=sys.stderr)

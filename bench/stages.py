@@ -15,7 +15,7 @@ from pathlib import Path
 
 from bench.cases import CASES
 from bench.measure import measure_cases
-from bench.plan import Plan, cores
+from bench.plan import Plan
 from bench.record import Recorder
 from bench.sections import RUN_TRITON, run_section
 from bench.shards import ROOT, Outcomes, Shards
@@ -23,6 +23,7 @@ from bench.training import open_store, train_and_score
 from bench.work import Contender
 from bench.workers import OutOfTime
 from gait_kernels import settings
+from gaitformer.cores import cores
 
 WHEELS = ROOT / "wheels"
 TUNED_FILE = settings.SHIPPED.name
@@ -156,10 +157,9 @@ def _require_packages(visit: Visit, *others: str) -> None:
     wanted = {*others, *(re.split(r"[^\w-]", line)[0] for line in project["dependencies"])} - {"nvtx"}
     _install_wheels(visit.plan.scratch / "site")
     # OpenCV comes under four names.
-    if missing := " ".join(
-        sorted(x for x in wanted - _installed() if not ("opencv" in x and find_spec("cv2")))
-    ):
-        raise LeftOut(f"it needs {missing}, installed or in wheels/ (see `make wheels`)")
+    missing = sorted(x for x in wanted - _installed() if not ("opencv" in x and find_spec("cv2")))
+    if missing:
+        raise LeftOut(f"it needs {' '.join(missing)}, installed or in wheels/ (see `make wheels`)")
 
 
 def _installed() -> set[str]:

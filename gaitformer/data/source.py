@@ -1,7 +1,6 @@
 """A dataset as its owner holds it, read in parallel."""
 
 import hashlib
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaitformer.console import console, counting, printable, some, track
+from gaitformer.cores import cores
 from gaitformer.data.alignment import Frames
 from gaitformer.data.archives import Archives
 from gaitformer.data.files import DamagedFile, File, NotAWalk
@@ -34,7 +34,7 @@ Result = TypeVar("Result")
 
 def default_workers() -> int:
     """Decoding and resizing run outside Python's lock, but the rest does not, so more threads gain little."""
-    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    return min(8, cores())
 
 
 def in_order(

@@ -47,8 +47,7 @@ class BatchEmbedder:
         self.shape = (model.config.parts * model.config.tokens, model.config.embedding_dim)
         self._on_gpu = model.device.type == "cuda"
         self._batch_size = batch_size or (64 if self._on_gpu else 4)
-        self._in_triton = model.fused and uses_triton(model.device)
-        self._unchecked = self._in_triton or precision != "fp32"
+        self._unchecked = (model.fused and uses_triton(model.device)) or precision != "fp32"
 
     def plan(self, sequences: list[Sequence]) -> list[list[int]]:
         return plan_batches([self.sampling.count(len(x.frames)) for x in sequences], self._batch_size)
