@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from gaitformer.configs.schema import BatchConfig, SplitConfig
+from gaitformer.config.schema import BatchConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.console import console
 from gaitformer.data import store
 from gaitformer.data.prepare import prepare

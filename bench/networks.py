@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bench.work import Contender, Setup, Work, as_contender, forward_backward, is_fused, join
-from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.devices import autocast
 from gaitformer.models.embedder import Embedder
 from gaitformer.models.gaitformer import GaitFormer

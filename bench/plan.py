@@ -9,8 +9,9 @@ import torch
 
 from bench.work import Setup
 from bench.workers import ProcessWorker, Worker
-from gaitformer.configs.model import ModelConfig
-from gaitformer.configs.schema import BatchConfig, Config, SplitConfig
+from gaitformer.config.model import ModelConfig
+from gaitformer.config.schema import BatchConfig, Config
+from gaitformer.config.split import SplitConfig
 from gaitformer.devices import DTYPES
 
 Size = Literal["oumvlp", "casiab-small", "tiny"]  # of the whole model
@@ -28,7 +29,7 @@ def make_setup(size: Size, device: torch.device, precision: str, clips: int | No
     if size == "tiny":
         operations, whole, usual = TINY, TINY, (2, 2)
     elif size == "casiab-small":
-        from gaitformer.configs.files import load_config
+        from gaitformer.config.files import load_config
 
         whole, usual = load_config(size), (8, 2)
     if device.type == "cuda" and size != "tiny":  # 256 is the paper's batch for OU-MVLP

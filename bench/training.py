@@ -31,7 +31,7 @@ def open_store(plan: Plan, data: Path | None) -> Path:
 
 def _steps_that_fit(plan: Plan, store: Path) -> int:
     """The learning rate's schedule needs the number beforehand, so a short run measures the rate."""
-    from gaitformer.configs.files import load_config
+    from gaitformer.config.files import load_config
 
     tiny, preset = plan.size == "tiny", load_config("casiab")
     options = [*training_options(plan), "--fused", "--data", store, "--out", plan.scratch / "short"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gait_kernels import without_triton
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.training.agreement import Results
 
 # "compiled" is torch.compile of the reference, and "algebra" torch.compile of the fused path without Triton.

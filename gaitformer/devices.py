@@ -9,7 +9,7 @@ import torch
 from torch.utils import deterministic
 
 from gait_kernels import describe_backend, uses_triton
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from gaitformer.configs.files import dump_config, load_config
-from gaitformer.configs.schema import Config
+from gaitformer.config.files import dump_config, load_config
+from gaitformer.config.schema import Config
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen, read_seen
 from gaitformer.errors import InputError

@@ -30,14 +30,14 @@ SHRINK = [
 
 def tiny_config(**overrides):
     """Settings that fit the `walkers` fixture. Write `model__tokens=2` for model.tokens."""
-    from gaitformer.configs.files import load_config
+    from gaitformer.config.files import load_config
 
     extra = {name.replace("__", "."): str(value) for name, value in overrides.items()}
     return load_config("demo", TINY_SETTINGS | extra)
 
 
 def read_subjects(root, subjects):
-    from gaitformer.configs.schema import subject_numbers
+    from gaitformer.config.split import subject_numbers
     from gaitformer.data.datasets import open_dataset
 
     wanted = subject_numbers(subjects)

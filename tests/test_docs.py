@@ -14,7 +14,7 @@ import pytest
 
 from gaitformer.ablation.grid import read_grid
 from gaitformer.cli.main import build_parser
-from gaitformer.configs.files import load_config
+from gaitformer.config.files import load_config
 from tests import datasets
 from tests.helpers import SHRINK, gaitformer, run_cells_here
 from tests.processes import ROOT

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from gaitformer.configs.files import dump_config
+from gaitformer.config.files import dump_config
 from gaitformer.errors import InputError
 from gaitformer.models.gaitformer import GaitFormer
 from gaitformer.runs import load_run, save_config, save_weights

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gaitformer.ablation.grid import Variant
-from gaitformer.configs.files import dump_config, flatten_config, parse_config
-from gaitformer.configs.schema import Config
+from gaitformer.config.files import dump_config, flatten_config, parse_config
+from gaitformer.config.schema import Config
 from gaitformer.console import track
 from gaitformer.data.datasets import Dataset
 from gaitformer.data.source import default_workers, in_order

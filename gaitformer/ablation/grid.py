@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from gaitformer.configs.files import dotted_settings, load_config, read_yaml
-from gaitformer.configs.schema import Config
+from gaitformer.config.files import dotted_settings, load_config, read_yaml
+from gaitformer.config.schema import Config
 from gaitformer.errors import InputError
 
 _GRIDS = Path(__file__).parent / "grids"

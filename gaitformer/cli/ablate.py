@@ -21,7 +21,7 @@ from gaitformer.cli.options import (
     positive,
     whole,
 )
-from gaitformer.configs.files import config_texts
+from gaitformer.config.files import config_texts
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.outputs import ABLATION_CSV, ABLATION_JSON, check_outputs
 

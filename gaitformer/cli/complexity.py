@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from gaitformer.cli.options import add_device, positive
-from gaitformer.configs.files import load_config
+from gaitformer.config.files import load_config
 from gaitformer.console import console, track
 from gaitformer.outputs import COMPLEXITY, check_outputs
 

@@ -12,8 +12,8 @@ from itertools import count
 from pathlib import Path
 
 from gaitformer.cli.options import add_device, positive
-from gaitformer.configs.files import load_config
-from gaitformer.configs.schema import subject_numbers
+from gaitformer.config.files import load_config
+from gaitformer.config.split import subject_numbers
 from gaitformer.errors import InputError
 from gaitformer.run_folder import check_unused
 

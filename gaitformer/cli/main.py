@@ -23,7 +23,7 @@ from gaitformer.cli import (
 )
 from gaitformer.cli.options import Parser
 from gaitformer.cli.streams import outliving_the_terminal
-from gaitformer.configs.settings import unknown_setting
+from gaitformer.config.settings import unknown_setting
 from gaitformer.console import print_error
 from gaitformer.errors import GaitFormerError, Stopped, is_out_of_memory
 

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gaitformer.configs.schema import DATASETS, subject_numbers
-from gaitformer.configs.settings import describe_settings
+from gaitformer.config.settings import describe_settings
+from gaitformer.config.split import DATASETS, subject_numbers
 from gaitformer.console import printable
 from gaitformer.errors import InputError
 

@@ -18,7 +18,7 @@ from gaitformer.cli.options import (
     positive,
     whole,
 )
-from gaitformer.configs.schema import SplitConfig
+from gaitformer.config.split import SplitConfig
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gaitformer.cli import results
 from gaitformer.cli.options import add_device
-from gaitformer.configs.schema import DATASETS
+from gaitformer.config.split import DATASETS
 from gaitformer.console import console
 
 

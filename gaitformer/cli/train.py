@@ -18,8 +18,8 @@ from gaitformer.cli.options import (
     given_settings,
     whole,
 )
-from gaitformer.configs.files import load_config, override, preset_names
-from gaitformer.configs.schema import Config
+from gaitformer.config.files import load_config, override, preset_names
+from gaitformer.config.schema import Config
 from gaitformer.errors import InputError
 from gaitformer.run_folder import PARTITION, check_run, check_unused, has_begun
 

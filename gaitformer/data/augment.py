@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH
-from gaitformer.configs.schema import AugmentConfig
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
+from gaitformer.config.schema import AugmentConfig
 from gaitformer.data.sampling import model_input
 from gaitformer.data.sequence import SIZE
 

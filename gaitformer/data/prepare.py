@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gaitformer.configs.schema import SplitConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.console import console, duration, track
 from gaitformer.data import store
 from gaitformer.data.archives import Archives

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gaitformer.configs.model import ModelConfig
-from gaitformer.configs.schema import BatchConfig
+from gaitformer.config.model import ModelConfig
+from gaitformer.config.schema import BatchConfig
 from gaitformer.data.sequence import MARGIN, SIZE, Sequence
 from gaitformer.errors import InputError
 

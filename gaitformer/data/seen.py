@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.data.sequence import Label, subject_id
 from gaitformer.data.splits import choose_split, shuffled, subjects_of
 from gaitformer.errors import InputError

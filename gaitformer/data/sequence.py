@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 
 SIZE = FRAME_HEIGHT
 MARGIN = (SIZE - FRAME_WIDTH) // 2  # the columns on each side that the model does not see

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from gaitformer.configs.schema import SplitConfig, subject_numbers
+from gaitformer.config.split import SplitConfig, subject_numbers
 from gaitformer.data.layouts import DISTRACTOR, OU_MVLP_SUBJECTS, PROBE, TRAIN_SUFFIX
 from gaitformer.data.partitions import Partition, read_partition, subject_ids
 from gaitformer.data.sequence import Label, subject_id

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.data.alignment import fit
 from gaitformer.data.sequence import Label, Sequence
 

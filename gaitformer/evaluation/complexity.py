@@ -7,7 +7,7 @@ import torch
 from torch.utils.benchmark import Timer
 
 from gait_kernels.backend import interpreting
-from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.devices import full_precision
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.evaluation.embed import MAX_ERRORS

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gaitformer.configs.schema import SplitConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.console import some
 from gaitformer.data.datasets import Dataset
 from gaitformer.data.labels import is_person

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gait_kernels.clips import check_clips, check_lengths, fill_padding
 from gait_kernels.folded import FoldedLayer
-from gaitformer.configs.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.models import chunks
 from gaitformer.models.head import Projection
 from gaitformer.models.over_time import max_over_time

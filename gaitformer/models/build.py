@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.models.base import GaitModel
 from gaitformer.models.gaitformer import GaitFormer
 from gaitformer.models.gaitgl import GaitGL
@@ -18,6 +18,6 @@ def new_model(config: ModelConfig, fused: bool = False) -> GaitModel:
 
 def build_model(preset: str | Path, fused: bool = False) -> GaitModel:
     """A freshly initialised model, classifier included, from a preset's name or a YAML file."""
-    from gaitformer.configs.files import load_config  # the models themselves need torch alone
+    from gaitformer.config.files import load_config  # the models themselves need torch alone
 
     return new_model(load_config(preset).model, fused)

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gait_kernels.flops  # noqa: F401
 from gait_kernels import without_triton
-from gaitformer.configs.model import ARCHITECTURES, FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
+from gaitformer.config.model import ARCHITECTURES, FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.models.build import new_model
 
 CLIP_FRAMES = 30

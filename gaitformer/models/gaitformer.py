@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gait_kernels.folded import encode_folded
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.models.backbone import Backbone, as_maps
 from gaitformer.models.base import GaitModel, InferenceWeights, build_tpa
 from gaitformer.models.head import Head

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gait_kernels.clips import fill_padding
 from gait_kernels.maps import SLOPE
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.models import chunks
 from gaitformer.models.base import GaitModel, InferenceWeights, Steps, build_tpa
 from gaitformer.models.head import NormedHead

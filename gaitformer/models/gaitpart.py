@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from gait_kernels.clips import fill_padding
 from gait_kernels.maps import SLOPE
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.models.base import GaitModel, InferenceWeights, Steps, build_tpa
 from gaitformer.models.head import Projection
 from gaitformer.models.over_time import max_over_time

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gait_kernels.maps import to_maps, to_pixels
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.models import chunks
 from gaitformer.models.backbone import as_maps
 from gaitformer.models.base import GaitModel, InferenceWeights

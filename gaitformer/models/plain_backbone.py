@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import gait_kernels
 from gait_kernels.horizontal_pool.reference import pool_bands
 from gait_kernels.maps import SLOPE, to_maps, to_pixels
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.models.backbone import as_maps
 
 Conv = TypeVar("Conv", nn.Conv2d, nn.Conv3d)

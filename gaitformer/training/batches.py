@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gaitformer import distributed
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.data.augment import apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.source import in_order

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from gaitformer.configs.files import dump_config, parse_config
-from gaitformer.configs.schema import Config
+from gaitformer.config.files import dump_config, parse_config
+from gaitformer.config.schema import Config
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen, read_seen
 from gaitformer.data.sequence import Sequence

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from gaitformer import distributed
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.console import console, duration, track
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import BatchSampler

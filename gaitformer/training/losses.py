@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.models.base import GaitModel
 from gaitformer.training.arcface import arcface_loss
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from gaitformer import distributed
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.console import console, duration
 from gaitformer.errors import NotFinite
 

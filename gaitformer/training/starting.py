@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from gaitformer.configs.files import flatten_config
-from gaitformer.configs.schema import Config
+from gaitformer.config.files import flatten_config
+from gaitformer.config.schema import Config
 from gaitformer.console import console
 from gaitformer.data.layouts import is_sequence_folder
 from gaitformer.data.partitions import Partition

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gait_kernels import uses_triton
 from gaitformer import distributed
-from gaitformer.configs.schema import Config, OptimizerConfig
+from gaitformer.config.schema import Config, OptimizerConfig
 from gaitformer.devices import autocast
 from gaitformer.models.base import GaitModel
 from gaitformer.training import parallel

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.console import console
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Sequence, subject_id

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from gaitformer.ablation.grid import grid_names, read_grid
-from gaitformer.configs.files import dump_config, load_config
+from gaitformer.config.files import dump_config, load_config
 from gaitformer.errors import InputError
 from gaitformer.runs import load_run
 from tests.helpers import gaitformer, run_cells_here, tiny_config

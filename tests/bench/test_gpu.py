@@ -15,7 +15,7 @@ from bench import gpu, measure, sections, stages
 from bench.gpu import Stage
 from bench.plan import PAPER
 from bench.publish import merge
-from gaitformer.configs.files import load_config
+from gaitformer.config.files import load_config
 from tests.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU command runs on Linux")

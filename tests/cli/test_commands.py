@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gaitformer.cli.main import build_parser
-from gaitformer.configs.files import dump_config
+from gaitformer.config.files import dump_config
 from gaitformer.runs import load_run
 from tests.datasets import contents
 from tests.helpers import gaitformer, tiny_config

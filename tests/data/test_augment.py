@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from gaitformer.configs.schema import AugmentConfig
+from gaitformer.config.schema import AugmentConfig
 from gaitformer.data.augment import apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import model_input
 

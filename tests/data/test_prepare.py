@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 
-from gaitformer.configs.schema import SplitConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.data import journal
 from gaitformer.data.prepare import prepare
 from gaitformer.data.source import Source

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gaitformer.configs.schema import BatchConfig
+from gaitformer.config.schema import BatchConfig
 from gaitformer.data.sampling import BatchSampler, Sampling, model_input, tsn_indices
 from gaitformer.data.sequence import Label, Sequence
 from gaitformer.errors import InputError

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from gaitformer import load, read_sequence
-from gaitformer.configs.schema import SplitConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.data.datasets import open_dataset
 from gaitformer.data.prepare import prepare
 from gaitformer.data.store import Store

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gaitformer.configs.schema import SplitConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.data.partitions import Partition, read_partition
 from gaitformer.data.sequence import Label
 from gaitformer.data.splits import as_settings, choose_split

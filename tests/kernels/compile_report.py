@@ -25,7 +25,7 @@ from gait_kernels.horizontal_pool import kernel as horizontal_pool
 from gait_kernels.norm_activation import kernel as norm_activation
 from gait_kernels.position_add import kernel as position_add
 from gait_kernels.two_streams import kernel as two_streams
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.devices import autocast
 from gaitformer.models.gaitformer import GaitFormer
 

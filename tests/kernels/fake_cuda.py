@@ -23,7 +23,7 @@ from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from gait_kernels import without_triton
-from gaitformer.configs.model import ModelConfig
+from gaitformer.config.model import ModelConfig
 from gaitformer.devices import full_precision
 from gaitformer.models.gaitformer import GaitFormer
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gaitformer.configs.files import dump_config, load_config
+from gaitformer.config.files import dump_config, load_config
 from gaitformer.models import chunks, gaitgl
 from gaitformer.models.build import new_model
 from gaitformer.models.complexity import count_model

@@ -6,7 +6,7 @@ import torch
 from bench.timing import peak_bytes
 from gait_kernels import without_triton
 from gaitformer import TPA, build_model
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.models import chunks
 from gaitformer.models.complexity import count_macs
 from gaitformer.models.gaitformer import GaitFormer

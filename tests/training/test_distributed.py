@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from gaitformer import distributed
-from gaitformer.configs.files import dump_config
+from gaitformer.config.files import dump_config
 from gaitformer.errors import InputError
 from gaitformer.runs import load_run
 from tests.helpers import gaitformer, relative_error, tiny_config

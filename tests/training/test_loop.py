@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gaitformer.configs.schema import OptimizerConfig
+from gaitformer.config.schema import OptimizerConfig
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.devices import DTYPES, pick_device
 from gaitformer.errors import TrainingError

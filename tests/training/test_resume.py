@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gaitformer.configs.files import dump_config
+from gaitformer.config.files import dump_config
 from gaitformer.files import lock_folder
 from gaitformer.runs import load_run
 from gaitformer.training.checkpoint import read_header

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import gait_kernels
-from gaitformer.configs.files import preset_names
+from gaitformer.config.files import preset_names
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.errors import TrainingError
 from gaitformer.runs import load_run

@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any, NamedTuple, get_args
 
-from gaitformer.configs.schema import Config
+from gaitformer.config.schema import Config
 from gaitformer.errors import InputError
 
 _EXPECTED = {

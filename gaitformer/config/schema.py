@@ -1,61 +1,12 @@
 """The settings of a run, each with its type, limits and default. Defaults are the paper's, for CASIA-B."""
 
-import re
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Literal
 
-from gaitformer.configs.limits import require
-from gaitformer.configs.model import ARCHITECTURES, ModelConfig
+from gaitformer.config.limits import require
+from gaitformer.config.model import ARCHITECTURES, ModelConfig
+from gaitformer.config.split import SplitConfig
 from gaitformer.errors import InputError
-
-DATASETS = ("casia-b", "ou-mvlp", "grew", "gait3d", "custom")
-
-
-def subject_numbers(ranges: str) -> set[int]:
-    """'001-003,7' -> {1, 2, 3, 7}."""
-    numbers: set[int] = set()
-    for part in ranges.split(","):
-        match = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
-        if not span:
-            raise InputError(f"subjects must be numbers or rising ranges such as 001-062,070, got {ranges!r}")
-        numbers.update(span)
-    return numbers
-
-
-@dataclass(frozen=True)
-class SplitConfig:
-    """Who is trained on, and who is tested. By default that is the store's split, or the dataset's own.
-
-    Args:
-        dataset: The dataset, which decides the layout and the protocol. auto recognises it.
-        train: Subject numbers to train on, such as 001-062.
-        test: Subject numbers to evaluate on.
-        partition: A JSON or CSV file that lists the training and the test subjects.
-        test_share: For own data, the share of subjects to test on (default 0.3).
-        seed: For own data, the seed that chooses those subjects (default 0).
-    """
-
-    DEFAULT_TEST_SHARE: ClassVar[float] = 0.3
-
-    dataset: Literal["auto", "casia-b", "ou-mvlp", "grew", "gait3d", "custom"] = "auto"
-    train: str = ""
-    test: str = ""
-    partition: str = ""
-    test_share: float | None = None
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        train, test = (subject_numbers(side) if side else set() for side in (self.train, self.test))
-        if shared := train & test:
-            raise InputError(
-                f"subject {min(shared):03d} is among both the training subjects ({self.train}) "
-                f"and the test subjects ({self.test})"
-            )
-        if self.test_share is not None:
-            require(self, "split.", "test_share", 0, 1)
-        if (self.test_share, self.seed) != (None, None) and (self.partition or self.train or self.test):
-            raise InputError("a seeded share of test subjects cannot go with a partition file or with ranges")
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any, get_args
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
-from gaitformer.configs.schema import Config
-from gaitformer.configs.settings import describe_settings, unknown_setting
+from gaitformer.config.schema import Config
+from gaitformer.config.settings import describe_settings, unknown_setting
 from gaitformer.errors import InputError
 
-_PRESETS = Path(__file__).parent
+_PRESETS = Path(__file__).with_name("presets")
 _MAX_FILE_BYTES = 2**16
 
 

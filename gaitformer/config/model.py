@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gaitformer.configs.limits import require
+from gaitformer.config.limits import require
 from gaitformer.errors import InputError
 
 FRAME_HEIGHT, FRAME_WIDTH = 64, 44

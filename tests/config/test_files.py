@@ -1,8 +1,9 @@
 import pytest
 
-from gaitformer.configs.files import dump_config, load_config, preset_names
-from gaitformer.configs.schema import Config, subject_numbers
-from gaitformer.configs.settings import describe_settings
+from gaitformer.config.files import dump_config, load_config, preset_names
+from gaitformer.config.schema import Config
+from gaitformer.config.settings import describe_settings
+from gaitformer.config.split import subject_numbers
 from gaitformer.errors import InputError
 
 

@@ -1,0 +1,184 @@
+"""The parts that a config can name: backbones, losses, data sets and so on. Ours register as a user's do."""
+
+import inspect
+import pkgutil
+import re
+import sys
+from collections import abc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib import import_module, util
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+
+from gaitformer.errors import InputError
+
+Thing = TypeVar("Thing")
+
+
+class Kind(NamedTuple):
+    home: str  # the module, or package of modules, that registers ours
+    given: str = ""  # arguments that we pass to a part that asks for them, and that are not settings
+
+
+KINDS = {
+    "architecture": Kind("gaitformer.models.backbones"),
+    "backbone": Kind("gaitformer.models.backbones"),
+    "temporal": Kind("gaitformer.models.temporal", "channels parts period"),
+    "head": Kind("gaitformer.models.heads", "channels parts classes"),
+    "loss": Kind("gaitformer.training.losses", "parts dim classes embeddings labels features classifier"),
+    "augment": Kind("gaitformer.data.augment", "frames rng"),
+    "sampler": Kind("gaitformer.data.sampling", "frames period"),
+    "optimizer": Kind("gaitformer.training.optimizers", "model params lr"),
+    "schedule": Kind("gaitformer.training.optimizers", "step steps lr"),
+}
+_parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+plugins: list[str] = []  # what `load_plugin` has loaded, for other processes to load too
+
+
+def register(kind: str, name: str) -> Callable[[Thing], Thing]:
+    """Make a class or function a part that configs and the command line can name.
+
+    Its arguments become its settings. docs/extending.md says what each kind of part takes and returns.
+
+    Args:
+        kind: "backbone", "temporal", "head", "loss", "augment", "sampler", "optimizer", "schedule", ...
+        name: Letters, digits, "-" and "_".
+
+    Example:
+        @gaitformer.register("loss", "small")
+        def small(embeddings, labels, power: int = 2):  # --loss.small 0.01 --loss.small.power 4
+            return embeddings.pow(power).mean()
+    """
+    if kind not in KINDS:
+        raise InputError(f"there is no kind of part called {kind!r}; the kinds are {', '.join(KINDS)}")
+    if not re.fullmatch(r"[\w-]+", name) or name in ("auto", "none"):
+        raise InputError(f"a part's name has letters, digits, - and _, and is not auto or none; got {name!r}")
+
+    def add(thing: Thing) -> Thing:
+        home = getattr(thing, "__module__", "")
+        known = _parts[kind] if home.startswith("gaitformer.") else _registered(kind)
+        if name in known and known[name].__module__ != home:  # a notebook's cell may run twice
+            raise InputError(f"{known[name].__module__} has already registered a {kind} called {name!r}")
+        known[name] = thing
+        return thing
+
+    return add
+
+
+def _registered(kind: str) -> dict[str, Any]:
+    _import_all(KINDS[kind].home)
+    return _parts[kind]
+
+
+@cache
+def _import_all(home: str) -> None:
+    for module in pkgutil.iter_modules(getattr(import_module(home), "__path__", []), f"{home}."):
+        import_module(module.name)
+
+
+def names(kind: str) -> list[str]:
+    """In the order in which they were registered."""
+    return list(_registered(kind))
+
+
+def lookup(kind: str, name: str) -> Any:
+    if name not in _registered(kind):
+        raise InputError(
+            f"there is no {kind} called {name!r}. The known ones are {', '.join(sorted(names(kind)))}. "
+            "If it is your own, load its file with --plugin FILE.py, or import it in Python"
+        )
+    return _parts[kind][name]
+
+
+def load_plugin(source: str) -> None:
+    """Import a Python file, or a module by its dotted name, so that its parts are registered."""
+    path = Path(source).resolve()
+    if not path.is_file():
+        dotted = all(map(str.isidentifier, source.split("."))) and path.suffix != ".py"
+        sys.path.append(str(Path.cwd()))
+        if not (dotted and util.find_spec(source.partition(".")[0]) and util.find_spec(source)):
+            raise InputError(f"--plugin {source} is neither a Python file nor a module that can be imported")
+        import_module(source)
+    elif all(
+        getattr(module, "__dict__", {}).get("__file__") != str(path) for module in [*sys.modules.values()]
+    ):
+        sys.path.append(str(path.parent))  # for the files beside it
+        found = path.stem not in sys.modules and path.stem.isidentifier() and util.find_spec(path.stem)
+        name = path.stem if found and found.origin == str(path) else f"gaitformer_plugin_{len(plugins)}"
+        if not (spec := util.spec_from_file_location(name, path)) or not spec.loader:
+            raise InputError(f"--plugin {source} is not a Python file: its name must end in .py")
+        sys.modules[name] = util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    plugins.append(str(path) if path.is_file() else source)
+
+
+class Setting(NamedTuple):
+    type: Any
+    default: Any  # REQUIRED if there is none
+    help: str
+
+
+REQUIRED = inspect.Parameter.empty
+
+
+@cache
+def arguments(thing: Any) -> dict[str, inspect.Parameter]:
+    """The named arguments of a function or class. For `**kwargs`, a class takes those of its base class."""
+    found = inspect.signature(thing, eval_str=True).parameters
+    named = {name: x for name, x in found.items() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    passes_on = inspect.isclass(thing) and any(x.kind == x.VAR_KEYWORD for x in found.values())
+    return (arguments(thing.__base__) if passes_on and thing.__base__ is not object else {}) | named
+
+
+def settings_of(thing: Any, given: str = "") -> dict[str, Setting]:
+    """The arguments that a config can set, with their lines of the docstring's `Args:`.
+
+    They are numbers, text, truth values and lists of those. A config can never name code to import.
+    """
+    docs = "\n".join(x.__doc__ or "" for x in reversed(getattr(thing, "__mro__", [thing])))
+    helps, settings = dict(re.findall(r"^ +(\w+): (.+)$", docs, re.MULTILINE)), {}
+    for name, x in arguments(thing).items():
+        kind = x.annotation if x.annotation is not x.empty else type(x.default)
+        if name not in given.split() and kind is not NoneType and _is_plain(kind):
+            settings[name] = Setting(kind, x.default, helps.get(name, ""))
+    return settings
+
+
+def _is_plain(kind: Any) -> bool:
+    if get_origin(kind) in (list, tuple, abc.Sequence, Union, UnionType):
+        return all(map(_is_plain, get_args(kind)))
+    return get_origin(kind) is Literal or kind in (bool, int, float, str, list, tuple, NoneType, ...)
+
+
+def call(function: Callable[..., Any], *first: Any, **offered: Any) -> Any:
+    """Call a part, or a method of one, with those of `offered` that it asks for by name."""
+    return function(*first, **{name: offered[name] for name in offered if asks_for(function, name)})
+
+
+def asks_for(function: Any, name: str) -> bool:
+    return name in arguments(getattr(function, "func", function))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A registered part, with values for its settings."""
+
+    kind: str
+    name: str
+    values: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def thing(self) -> Any:
+        return lookup(self.kind, self.name)
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        return settings_of(self.thing, KINDS[self.kind].given)
+
+    def build(self, **given: Any) -> Any:
+        """An instance of a class, or a function with these arguments filled in."""
+        values = {name: x for name, x in given.items() if asks_for(self.thing, name)} | self.values
+        return self.thing(**values) if inspect.isclass(self.thing) else partial(self.thing, **values)
