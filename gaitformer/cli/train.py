@@ -21,7 +21,7 @@ from gaitformer.cli.options import (
 from gaitformer.config.files import load_config, override, preset_names
 from gaitformer.config.schema import Config
 from gaitformer.errors import InputError
-from gaitformer.run_folder import PARTITION, check_run, check_unused, has_begun
+from gaitformer.run_folder import check_run, check_unused, has_begun
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -74,22 +74,12 @@ def run(args: Namespace) -> None:
             check_run(args.init)
 
     from gaitformer import distributed
-    from gaitformer.console import console
-    from gaitformer.data.datasets import load_sequences, open_dataset
-    from gaitformer.data.splits import as_settings, choose_split, select
-    from gaitformer.evaluation.protocols import check_scorable
+    from gaitformer.training.data import load_training_data
     from gaitformer.training.loop import Job, train
 
     with distributed.join(args.device) as device:
-        with open_dataset(args.data, config.split.dataset, args.subject_level) as dataset:
-            partition = choose_split(dataset.name, dataset.labels, config.split, dataset.partition)
-            console.print(f"Test subjects: {partition.origin}.")
-            chosen = select(dataset.labels, partition, "training", args.data)
-            if partition.test or dataset.name != "custom":
-                tested = select(dataset.labels, partition, "test", args.data)
-                check_scorable(dataset.name, [dataset.labels[index] for index in tested], partition)
-            sequences = load_sequences(dataset, chosen, partition.train, "training")
-        config = replace(config, split=as_settings(dataset.name, config.split, partition, PARTITION))
+        sequences, partition, split = load_training_data(args.data, config.split, args.subject_level)
+        config = replace(config, split=split)
         job = Job(
             args.out,
             args.fused,
