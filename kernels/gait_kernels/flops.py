@@ -57,11 +57,11 @@ def _streams_attend_backward(grad: torch.Size, centred: torch.Size, *_: Any, **_
 
 @register_flop_formula(_OPS.norm_activation)
 def _norm_activation(*inputs: Any, out_shape: torch.Size, **_: Any) -> int:
-    conv = inputs[-1]
+    conv = inputs[6]
     return 0 if conv is None else 2 * math.prod(out_shape[:3]) * math.prod(conv)
 
 
 @register_flop_formula(_OPS.norm_activation_backward)
 def _norm_activation_backward(grad: torch.Size, *others: Any, **_: Any) -> int:
-    conv = others[-1]
+    conv = others[4]
     return 0 if conv is None else 4 * math.prod(grad[:3]) * math.prod(conv)

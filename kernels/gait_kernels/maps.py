@@ -1,12 +1,19 @@
 """What the operations on feature maps [F, C, H, W] share: their checks, and the activation's slope."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from gait_kernels.clips import check_device
 
-SLOPE = 0.01  # of LeakyReLU
+SLOPE = 0.01  # LeakyReLU's default
+
+
+def check_slope(slope: float) -> None:
+    """The kernels pool before they activate, which is right only for an activation that never falls."""
+    if not 0 <= slope < math.inf:
+        raise ValueError(f"slope must be 0 (ReLU) or positive (LeakyReLU), got {slope}")
 
 
 def check_maps(maps: Tensor, norm: Any = None) -> None:

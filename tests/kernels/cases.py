@@ -37,12 +37,12 @@ class Norm:
         )
 
 
-def with_norm(operation, maps, weight, bias, conv, pool, training):
-    return operation(maps, Norm(weight, bias, training), pool, conv)
+def with_norm(operation, maps, weight, bias, conv, pool, training, slope):
+    return operation(maps, Norm(weight, bias, training), pool, conv, slope)
 
 
-def pooling(operation, maps, weight, bias, steps, bands, training):
-    return operation(maps, steps, bands, None if weight is None else Norm(weight, bias, training))
+def pooling(operation, maps, weight, bias, steps, bands, training, slope):
+    return operation(maps, steps, bands, None if weight is None else Norm(weight, bias, training), slope)
 
 
 SEPARATE = {
@@ -101,6 +101,7 @@ class Shape:
     conv: bool = True
     bands: tuple = (2, 1)
     norm: str | None = "training"
+    slope: float = 0.01
     levels: int | None = None  # so few distinct values that most maxima are tied
 
 
@@ -139,9 +140,9 @@ def map_arguments(name, shape, dtype):
     weight, bias = torch.randn(2, shape.channels, dtype=torch.promote_types(dtype, torch.float32))
     if name == "horizontal_pool":
         norm = (weight, bias) if shape.norm else (None, None)
-        return maps, *norm, shape.map_steps, shape.bands, shape.norm == "training"
+        return maps, *norm, shape.map_steps, shape.bands, shape.norm == "training", shape.slope
     conv = (torch.randn(5, shape.channels, 3, 3) / shape.channels**0.5).to(dtype) if shape.conv else None
-    return maps, weight, bias, conv, shape.pool, shape.norm == "training"
+    return maps, weight, bias, conv, shape.pool, shape.norm == "training", shape.slope
 
 
 def is_float(argument):

@@ -32,6 +32,7 @@ SHAPES = {
     "smallest": Shape(clips=1, map_steps=3, channels=1, height=2, width=2, bands=(1,), norm="frozen"),
     "many channels": Shape(clips=1, channels=300, width=3),
     "many programs": Shape(clips=1, map_steps=3, channels=64, height=32, width=13, conv=False),
+    "relu": Shape(slope=0.0, levels=3),
     "frozen": Shape(norm="frozen"),
     "large offset": Shape(offset=30.0),
 }
@@ -87,6 +88,13 @@ def test_a_window_s_gradient_goes_to_its_first_maximum(triton_device):
     maps = torch.tensor([[1.0, 2, 3, 3, 1, 1], [2, 2, 3, 3, 4, 4]], device=triton_device).requires_grad_()
     norm_activate(maps[None, None], identity_norm(triton_device), pool=True).sum().backward()
     assert_gradient(maps, [[0, 1, 1, 0, 0, 0], [0, 0, 0, 0, 1, 0]])
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.25])
+def test_the_gradient_at_zero_is_the_slope(triton_device, slope):
+    maps = torch.tensor([[-1.0, 0, 2]], device=triton_device).requires_grad_()
+    norm_activate(maps[None, None], identity_norm(triton_device), slope=slope).sum().backward()
+    assert_gradient(maps, [[slope, slope, 1]])
 
 
 def test_a_band_s_gradient_is_split_over_its_pixels_not_over_its_rows(triton_device):

@@ -209,6 +209,7 @@ FRAMES, NUMBERS = torch.zeros(2, 3, 4, 5), torch.zeros(2, 4, dtype=torch.int64)
         (lambda: norm_activate(FRAMES, torch.nn.BatchNorm2d(3, track_running_stats=False)), "running_mean"),
         (lambda: norm_activate(FRAMES[:, :, :1], NORM, pool=True), "at least 2 rows"),
         (lambda: norm_activate(FRAMES, NORM, conv=torch.zeros(4, 3, 2, 2)), "k odd"),
+        (lambda: norm_activate(FRAMES, NORM, slope=-1), "slope"),
         (lambda: pool_bands(FRAMES, 3, [1]), "steps"),
         (lambda: pool_bands(FRAMES, 1, [3]), "must each divide the 4 rows"),
     ],

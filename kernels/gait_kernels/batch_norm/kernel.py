@@ -15,8 +15,7 @@ from triton.language import constexpr
 from triton.language import tensor as Block
 from triton.language import tuple as Blocks
 
-from gait_kernels import maps
-from gait_kernels.batch_norm import op
+from gait_kernels.batch_norm import rows as _rows
 from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, load_tile, load_vector, locate, run, store_vector
 
@@ -25,10 +24,9 @@ TILES_PER_SUM = 16
 # through shared memory.
 CHANNEL_TILE = 64
 
-_SLOPE = constexpr(maps.SLOPE)
-_MEAN, _SCALE, _BIAS = constexpr(op.MEAN), constexpr(op.SCALE), constexpr(op.BIAS)
-_INVERSE_STD, _INVERSE_COUNT = constexpr(op.INVERSE_STD), constexpr(op.INVERSE_COUNT)
-_UNBIASED_VARIANCE = constexpr(op.UNBIASED_VARIANCE)
+_MEAN, _SCALE, _BIAS = constexpr(_rows.MEAN), constexpr(_rows.SCALE), constexpr(_rows.BIAS)
+_INVERSE_STD, _INVERSE_COUNT = constexpr(_rows.INVERSE_STD), constexpr(_rows.INVERSE_COUNT)
+_UNBIASED_VARIANCE = constexpr(_rows.UNBIASED_VARIANCE)
 
 
 @triton.jit
@@ -49,9 +47,9 @@ def normalize(x: Block, norm: Blocks) -> tuple[Block, Block]:
 
 
 @triton.jit
-def leak(y: Block, value: Block) -> Block:
+def leak(y: Block, value: Block, SLOPE: constexpr) -> Block:
     """`value` times LeakyReLU's slope at y: the activation for value = y, and its backward for a gradient."""
-    return tl.where(y > 0, value, value * _SLOPE)
+    return tl.where(y <= 0, 0.0, value) if SLOPE == 0 else tl.where(y > 0, value, value * SLOPE)
 
 
 @triton.jit

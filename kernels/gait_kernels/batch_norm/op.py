@@ -1,4 +1,4 @@
-"""A norm as the kernels take it: per-channel coefficients, fp32 [6, C], with the rows named below.
+"""A norm as the kernels take it: per-channel coefficients, fp32 [6, C], with the rows that rows.py names.
 
 They carry no gradient. Each operator that applies them accounts in its own backward for their dependence on
 the batch, through INVERSE_COUNT, which is 0 for statistics that do not come from the batch.
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from gait_kernels.batch_norm.reference import count_batch, is_synchronized, update_running
+from gait_kernels.batch_norm.rows import MEAN, UNBIASED_VARIANCE
 from gait_kernels.launch import launch
 from gait_kernels.maps import to_pixels
-
-MEAN, SCALE, BIAS, INVERSE_STD, INVERSE_COUNT, UNBIASED_VARIANCE = range(6)
 
 
 class Normalization(NamedTuple):

@@ -25,7 +25,7 @@ class BatchNorm(nn.BatchNorm2d):
         return batch_norm(input, self)
 
 
-def is_synchronized(norm: nn.Module) -> bool:
+def is_synchronized(norm: Any) -> bool:
     if isinstance(norm, nn.SyncBatchNorm) and norm.process_group is not None:
         raise ValueError("statistics are synchronised over the default process group only")
     wanted = isinstance(norm, nn.SyncBatchNorm) or getattr(norm, "synchronized", False)

@@ -28,6 +28,7 @@ from gait_kernels.batch_norm.kernel import (
     store_sums,
     total_sums,
 )
+from gait_kernels.maps import SLOPE
 from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
 
@@ -72,6 +73,7 @@ def _load_column(
 def _pool_bands(
     pixels: Block, coefficients: Block, out: Block, steps: Block,
     H: constexpr, W: constexpr, C: constexpr, FIRST_PARTS: constexpr, TILE_H: constexpr, TILE_C: constexpr,
+    SLOPE: constexpr,
 ) -> None:  # fmt: skip
     frame, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     h, c = tl.arange(0, TILE_H), chunk * TILE_C + tl.arange(0, TILE_C)
@@ -83,7 +85,7 @@ def _pool_bands(
     for w in tl.range(W, loop_unroll_factor=_UNROLL):
         x = _load_column(pixels, norm, h, w, c, H, W, C)[1]
         if coefficients is not None:
-            x = leak(x, x)
+            x = leak(x, x, SLOPE)
         total, peak = total + x, tl.maximum(peak, x)  # a NaN reaches the output through the sum
 
     for level in tl.static_range(len(FIRST_PARTS) - 1):
@@ -118,6 +120,7 @@ def _pool_bands_backward(
     grad: Block, pixels: Block, coefficients: Block, partials: Block, sums: Block, d_pixels: Block,
     steps: Block,
     H: constexpr, W: constexpr, C: constexpr, FIRST_PARTS: constexpr, TILE_H: constexpr, TILE_C: constexpr,
+    SLOPE: constexpr,
 ) -> None:  # fmt: skip
     """Writes either `partials` or `d_pixels`."""
     frame, _, chunk = locate(1, tl.cdiv(C, TILE_C))
@@ -147,7 +150,7 @@ def _pool_bands_backward(
         centred, y = _load_column(pixels, norm, h, w, c, H, W, C)
         dy = tl.where(y == peak, to_maxima, to_each)
         if coefficients is not None:
-            dy = leak(y, dy)
+            dy = leak(y, dy, SLOPE)
         if partials is not None:
             products, gradients = products + dy * centred, gradients + dy
         else:
@@ -159,27 +162,39 @@ def _pool_bands_backward(
 
 
 def _run(
-    kernel: triton.JITFunction, pixels: Tensor, steps: int, bands: tuple[int, ...], *tensors: Any
+    kernel: triton.JITFunction,
+    pixels: Tensor,
+    steps: int,
+    bands: tuple[int, ...],
+    slope: float,
+    *tensors: Any,
 ) -> None:
     frames, height, width, channels = pixels.shape
     rows = triton.next_power_of_2(height)
     tile = channel_tile(
         channels, max(8, setting("horizontal_pool", pixels).tile * 2 // pixels.itemsize // rows)
     )
-    sizes = (steps, height, width, channels, tuple(accumulate(bands, initial=0)), rows, tile)
+    sizes = (steps, height, width, channels, tuple(accumulate(bands, initial=0)), rows, tile, slope)
     run(kernel, "horizontal_pool", frames * triton.cdiv(channels, tile), *tensors, *sizes)
 
 
-def forward(pixels: Tensor, coefficients: Tensor | None, steps: int, bands: tuple[int, ...]) -> Tensor:
+def forward(
+    pixels: Tensor, coefficients: Tensor | None, steps: int, bands: tuple[int, ...], slope: float = SLOPE
+) -> Tensor:
     out = pixels.new_empty(len(pixels) // steps, sum(bands), steps, pixels.shape[3])
-    _run(_pool_bands, pixels, steps, bands, pixels, coefficients, out)
+    _run(_pool_bands, pixels, steps, bands, slope, pixels, coefficients, out)
     return out
 
 
 def backward(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor | None, synchronized: bool, bands: tuple[int, ...]
+    grad: Tensor,
+    pixels: Tensor,
+    coefficients: Tensor | None,
+    synchronized: bool,
+    bands: tuple[int, ...],
+    slope: float = SLOPE,
 ) -> tuple[Tensor, Tensor]:
-    inputs = (pixels, grad.shape[2], bands, grad, pixels, coefficients)
+    inputs = (pixels, grad.shape[2], bands, slope, grad, pixels, coefficients)
     own, total = pixels.new_empty((2, 0), dtype=torch.float32), None
     if coefficients is not None:
         partials = own.new_empty(len(pixels), 2, pixels.shape[3])

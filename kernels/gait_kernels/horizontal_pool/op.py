@@ -4,61 +4,71 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, norm_gradients, normalization
 from gait_kernels.horizontal_pool import reference
 from gait_kernels.launch import launch
-from gait_kernels.maps import check_maps, to_pixels
+from gait_kernels.maps import SLOPE, check_maps, check_slope, to_pixels
 
 
-def pool_bands(maps: Tensor, steps: int, bands: Sequence[int], norm: nn.Module | None = None) -> Tensor:
+def pool_bands(
+    maps: Tensor, steps: int, bands: Sequence[int], norm: Any = None, slope: float = SLOPE
+) -> Tensor:
     """Cut the height into each number of `bands`, and take mean + max of each band.
 
     maps [N T, C, H, W], best channels-last, with T = `steps` -> [N, P, T, C], with P = sum(bands).
-    With `norm`, a batch norm module, that and LeakyReLU(0.01) come first.
+    With `norm`, a batch norm module, that and LeakyReLU(slope) come first. A slope of 0 is ReLU.
     """
     check_maps(maps, norm)
+    check_slope(slope)
     if steps < 1 or maps.shape[0] % steps:
         raise ValueError(f"steps ({steps}) must divide the number of frames ({maps.shape[0]})")
     if not bands or any(count < 1 or maps.shape[2] % count for count in bands):
         raise ValueError(f"bands must each divide the {maps.shape[2]} rows, got {list(bands)}")
-    return dispatch(_in_triton, reference.pool_bands, maps, steps, bands, norm)
+    return dispatch(_in_triton, reference.pool_bands, maps, steps, bands, norm, slope)
 
 
-def _in_triton(maps: Tensor, steps: int, bands: Sequence[int], norm: nn.Module | None) -> Tensor:
+def _in_triton(maps: Tensor, steps: int, bands: Sequence[int], norm: Any, slope: float) -> Tensor:
     applied = Normalization() if norm is None else normalization(maps, norm)
-    return forward(to_pixels(maps), *applied, steps, list(bands))
+    return forward(to_pixels(maps), *applied, steps, list(bands), slope)
 
 
 @torch.library.custom_op("gait_kernels::horizontal_pool", mutates_args=())
 def forward(
     pixels: Tensor, coefficients: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    synchronized: bool, steps: int, bands: list[int],
+    synchronized: bool, steps: int, bands: list[int], slope: float = SLOPE,
 ) -> Tensor:  # fmt: skip
     """pixels [N T, H, W, C], and a `Normalization`."""
     from gait_kernels.horizontal_pool import kernel
 
-    return launch("horizontal_pool", kernel.forward, pixels, coefficients, steps, bands).to(pixels.dtype)
+    return launch("horizontal_pool", kernel.forward, pixels, coefficients, steps, bands, slope).to(
+        pixels.dtype
+    )
 
 
 @torch.library.custom_op("gait_kernels::horizontal_pool_backward", mutates_args=())
 def backward(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor | None, synchronized: bool, bands: list[int]
+    grad: Tensor,
+    pixels: Tensor,
+    coefficients: Tensor | None,
+    synchronized: bool,
+    bands: list[int],
+    slope: float,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the pixels, and of the norm's weight and bias as [2, C] (or [2, 0])."""
     from gait_kernels.horizontal_pool import kernel
 
     d_pixels, sums = launch(
-        "horizontal_pool_backward", kernel.backward, grad, pixels, coefficients, synchronized, bands
+        "horizontal_pool_backward", kernel.backward, grad, pixels, coefficients, synchronized, bands, slope
     )
     return d_pixels.to(pixels.dtype), sums
 
 
 @forward.register_fake
 def _forward_fake(pixels: Tensor, *others: Any) -> Tensor:
-    *_, steps, bands = others
+    steps, bands = others[4:6]
     return pixels.new_empty(pixels.shape[0] // steps, sum(bands), steps, pixels.shape[3])
 
 
@@ -69,13 +79,13 @@ def _backward_fake(_: Tensor, pixels: Tensor, coefficients: Tensor | None, *__: 
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    pixels, coefficients, _, _, ctx.synchronized, _, ctx.bands = inputs
+    pixels, coefficients, _, _, ctx.synchronized, _, ctx.bands, ctx.slope = inputs
     ctx.save_for_backward(pixels, coefficients)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    d_pixels, sums = backward(grad, *ctx.saved_tensors, ctx.synchronized, ctx.bands)
-    return d_pixels, None, *norm_gradients(ctx, sums), None, None, None
+    d_pixels, sums = backward(grad, *ctx.saved_tensors, ctx.synchronized, ctx.bands, ctx.slope)
+    return d_pixels, None, *norm_gradients(ctx, sums), None, None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

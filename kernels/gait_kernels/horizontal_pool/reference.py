@@ -1,17 +1,20 @@
 """Horizontal pooling in plain PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gait_kernels.maps import to_pixels
+from gait_kernels.maps import SLOPE, to_pixels
 from gait_kernels.norm_activation.reference import norm_activate
 
 
-def pool_bands(maps: Tensor, steps: int, bands: Sequence[int], norm: nn.Module | None = None) -> Tensor:
+def pool_bands(
+    maps: Tensor, steps: int, bands: Sequence[int], norm: Any = None, slope: float = SLOPE
+) -> Tensor:
     """Mean + max of each band, for each number of bands: [N T, C, H, W] -> [N, P, T, C]."""
-    pixels = to_pixels(maps if norm is None else norm_activate(maps, norm)).flatten(1, 2)
+    pixels = to_pixels(maps if norm is None else norm_activate(maps, norm, slope=slope)).flatten(1, 2)
     cuts = (pixels.unflatten(1, (count, -1)) for count in bands)
     parts = torch.cat([cut.mean(dim=2) + cut.amax(dim=2) for cut in cuts], dim=1)
     return parts.unflatten(0, (-1, steps)).transpose(1, 2)

@@ -7,7 +7,7 @@ Backward takes two passes, since each pixel's gradient needs sums over the whole
 and the output's gradient. The first writes partial sums, and also the output once more if a convolution
 needs it for its weight's gradient. The second writes the pixels' gradient.
 
-LeakyReLU rises strictly, so the pool can come before it. A window's gradient goes to its first maximum in
+The activation never falls, so the pool can come before it. A window's gradient goes to its first maximum in
 row-major order. An odd last row or column is in no whole window, but still has its share in the statistics.
 """
 
@@ -28,6 +28,7 @@ from gait_kernels.batch_norm.kernel import (
     normalize,
     store_sums,
 )
+from gait_kernels.maps import SLOPE
 from gait_kernels.settings import setting
 from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
 
@@ -76,18 +77,20 @@ def _load_windows(
 def _activate(
     pixels: Block, coefficients: Block, out: Block, count: Block,
     H: constexpr, W: constexpr, C: constexpr, SIDE: constexpr, TILE_R: constexpr, TILE_C: constexpr,
+    SLOPE: constexpr,
 ) -> None:  # fmt: skip
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
     pixel, exists, cell, whole = _locate_windows(block * TILE_R, count, H, W, SIDE, TILE_R)
     y = _load_windows(pixels, pixel, exists, load_norm(coefficients, c, C), c, W, C, SIDE)[1]
-    store_rows(out, cell, whole, c, C, leak(y, y))
+    store_rows(out, cell, whole, c, C, leak(y, y, SLOPE))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _activate_backward_sums(
     grad: Block, pixels: Block, coefficients: Block, partials: Block, out: Block, count: Block,
     H: constexpr, W: constexpr, C: constexpr, SIDE: constexpr, TILE_R: constexpr, TILE_C: constexpr,
+    SLOPE: constexpr,
     TILES: constexpr,
 ) -> None:  # fmt: skip
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
@@ -100,11 +103,11 @@ def _activate_backward_sums(
         pixel, exists, cell, whole = _locate_windows(first + start, count, H, W, SIDE, TILE_R)
         window = _load_windows(pixels, pixel, exists, norm, c, W, C, SIDE)
         y, centred = window[1], window[2]
-        dy = leak(y, load_rows(grad, cell, whole, c, C).to(tl.float32))
+        dy = leak(y, load_rows(grad, cell, whole, c, C).to(tl.float32), SLOPE)
         products += dy * centred
         gradients += dy
         if out is not None:
-            store_rows(out, cell, whole, c, C, leak(y, y))
+            store_rows(out, cell, whole, c, C, leak(y, y, SLOPE))
     store_sums(partials, block, coefficients, products, gradients, c, C)
 
 
@@ -112,6 +115,7 @@ def _activate_backward_sums(
 def _activate_backward(
     grad: Block, pixels: Block, coefficients: Block, sums: Block, d_pixels: Block, count: Block,
     H: constexpr, W: constexpr, C: constexpr, SIDE: constexpr, TILE_R: constexpr, TILE_C: constexpr,
+    SLOPE: constexpr,
 ) -> None:  # fmt: skip
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
@@ -120,7 +124,7 @@ def _activate_backward(
     pixel, exists, cell, whole = _locate_windows(block * TILE_R, count, H, W, SIDE, TILE_R)
 
     every, y, _centred, place = _load_windows(pixels, pixel, exists, norm, c, W, C, SIDE)
-    dy = leak(y, load_rows(grad, cell, whole, c, C).to(tl.float32))
+    dy = leak(y, load_rows(grad, cell, whole, c, C).to(tl.float32), SLOPE)
     for k in tl.static_range(SIDE * SIDE):
         dx = norm[1] * (tl.where(place == k, dy, 0.0) - (slope * every[k] + offset))
         store_rows(d_pixels, pixel + k // SIDE * W + k % SIDE, exists[k], c, C, dx)
@@ -147,24 +151,26 @@ def empty_output(pixels: Tensor, pool: bool) -> Tensor:
     return pixels.new_empty(frames, height >> pool, width >> pool, channels)
 
 
-def forward(pixels: Tensor, coefficients: Tensor, pool: bool) -> Tensor:
+def forward(pixels: Tensor, coefficients: Tensor, pool: bool, slope: float = SLOPE) -> Tensor:
     out, plan = empty_output(pixels, pool), _Plan(pixels, pool, "norm_activation")
-    run(_activate, plan.family, plan.programs, pixels, coefficients, out, *plan.sizes)
+    run(_activate, plan.family, plan.programs, pixels, coefficients, out, *plan.sizes, slope)
     return out
 
 
 def backward_sums(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor, pool: bool, out: Tensor | None
+    grad: Tensor, pixels: Tensor, coefficients: Tensor, pool: bool, out: Tensor | None, slope: float = SLOPE
 ) -> Tensor:
     """The partial sums [blocks, 2, C]. `out`, if given, is filled with the forward's output."""
     plan = _Plan(pixels, pool, "norm_activation_sums", TILES_PER_SUM)
     partials = pixels.new_empty((plan.blocks, 2, pixels.shape[3]), dtype=torch.float32)
     tensors = (grad, pixels, coefficients, partials, out)
-    run(_activate_backward_sums, plan.family, plan.programs, *tensors, *plan.sizes, TILES_PER_SUM)
+    run(_activate_backward_sums, plan.family, plan.programs, *tensors, *plan.sizes, slope, TILES_PER_SUM)
     return partials
 
 
-def backward(grad: Tensor, pixels: Tensor, coefficients: Tensor, sums: Tensor, pool: bool) -> Tensor:
+def backward(
+    grad: Tensor, pixels: Tensor, coefficients: Tensor, sums: Tensor, pool: bool, slope: float = SLOPE
+) -> Tensor:
     d_pixels, plan = torch.empty_like(pixels), _Plan(pixels, pool, "norm_activation")
     run(
         _activate_backward,
@@ -176,5 +182,6 @@ def backward(grad: Tensor, pixels: Tensor, coefficients: Tensor, sums: Tensor, p
         sums,
         d_pixels,
         *plan.sizes,
+        slope,
     )
     return d_pixels

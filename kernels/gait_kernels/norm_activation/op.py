@@ -8,42 +8,45 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import norm_gradients, normalization
 from gait_kernels.clips import check_device
 from gait_kernels.launch import launch
-from gait_kernels.maps import check_maps, to_maps, to_pixels
+from gait_kernels.maps import SLOPE, check_maps, check_slope, to_maps, to_pixels
 from gait_kernels.norm_activation import reference
 
 
-def norm_activate(maps: Tensor, norm: nn.Module, pool: bool = False, conv: Tensor | None = None) -> Tensor:
-    """Batch norm, LeakyReLU(0.01), a 2x2 max pool if `pool`, and a convolution if its weight is given.
+def norm_activate(
+    maps: Tensor, norm: Any, pool: bool = False, conv: Tensor | None = None, slope: float = SLOPE
+) -> Tensor:
+    """Batch norm, LeakyReLU(slope), a 2x2 max pool if `pool`, and a convolution if its weight is given.
 
     maps [F, C, H, W], best channels-last. `norm` is a batch norm module, whose mode decides the statistics.
-    conv [O, C, k, k] has an odd k, and keeps the size.
+    conv [O, C, k, k] has an odd k, and keeps the size. A slope of 0 is ReLU.
     """
     check_maps(maps, norm)
+    check_slope(slope)
     if pool and min(maps.shape[2:]) < 2:
         raise ValueError(f"a 2x2 pool needs at least 2 rows and columns, got {list(maps.shape)}")
     if conv is not None:
         check_device("conv", conv, maps)
         if conv.ndim != 4 or conv.shape[1:3] != (maps.shape[1], conv.shape[3]) or conv.shape[3] % 2 == 0:
             raise ValueError(f"conv must be [O, {maps.shape[1]}, k, k] with k odd, got {list(conv.shape)}")
-    return dispatch(_in_triton, reference.norm_activate, maps, norm, pool, conv)
+    return dispatch(_in_triton, reference.norm_activate, maps, norm, pool, conv, slope)
 
 
-def _in_triton(maps: Tensor, norm: nn.Module, pool: bool, conv: Tensor | None) -> Tensor:
+def _in_triton(maps: Tensor, norm: Any, pool: bool, conv: Tensor | None, slope: float) -> Tensor:
     if conv is not None:
         conv = to_pixels(conv.to(maps.dtype, memory_format=torch.channels_last))
-    return to_maps(forward(to_pixels(maps), *normalization(maps, norm), pool, conv))
+    return to_maps(forward(to_pixels(maps), *normalization(maps, norm), pool, conv, slope))
 
 
-def _forward(pixels: Tensor, coefficients: Tensor, pool: bool, conv: Tensor | None) -> Tensor:
+def _forward(pixels: Tensor, coefficients: Tensor, pool: bool, conv: Tensor | None, slope: float) -> Tensor:
     from gait_kernels.norm_activation import kernel
 
-    out = kernel.forward(pixels, coefficients, pool)
+    out = kernel.forward(pixels, coefficients, pool, slope)
     if conv is None:
         return out
     with torch.autocast(pixels.device.type, enabled=False):
@@ -60,46 +63,61 @@ def _conv_backward(grad: Tensor, inputs: Tensor, conv: Tensor, which: int) -> Te
 
 
 def _backward(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor, synchronized: bool, pool: bool, conv: Tensor | None
+    grad: Tensor,
+    pixels: Tensor,
+    coefficients: Tensor,
+    synchronized: bool,
+    pool: bool,
+    conv: Tensor | None,
+    slope: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from gait_kernels.batch_norm.kernel import total_sums
     from gait_kernels.norm_activation import kernel
 
     if conv is None:
-        partials, d_conv = kernel.backward_sums(grad, pixels, coefficients, pool, None), pixels.new_empty(0)
+        partials, d_conv = (
+            kernel.backward_sums(grad, pixels, coefficients, pool, None, slope),
+            pixels.new_empty(0),
+        )
     else:
         inputs = kernel.empty_output(pixels, pool)
         d_output, grad = grad, _conv_backward(grad, inputs, conv, 0)
-        partials = kernel.backward_sums(grad, pixels, coefficients, pool, inputs)
+        partials = kernel.backward_sums(grad, pixels, coefficients, pool, inputs, slope)
         d_conv = _conv_backward(d_output, inputs, conv, 1)
         del inputs  # before the pixels' gradient is allocated
     own, total = total_sums(partials, synchronized)
-    return kernel.backward(grad, pixels, coefficients, total, pool), own, d_conv
+    return kernel.backward(grad, pixels, coefficients, total, pool, slope), own, d_conv
 
 
 @torch.library.custom_op("gait_kernels::norm_activation", mutates_args=())
 def forward(
     pixels: Tensor, coefficients: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    synchronized: bool, pool: bool, conv: Tensor | None,
+    synchronized: bool, pool: bool, conv: Tensor | None, slope: float = SLOPE,
 ) -> Tensor:  # fmt: skip
     """pixels [F, H, W, C], a `Normalization`, conv [O, k, k, C]."""
-    return launch("norm_activation", _forward, pixels, coefficients, pool, conv).to(pixels.dtype)
+    return launch("norm_activation", _forward, pixels, coefficients, pool, conv, slope).to(pixels.dtype)
 
 
 @torch.library.custom_op("gait_kernels::norm_activation_backward", mutates_args=())
 def backward(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor, synchronized: bool, pool: bool, conv: Tensor | None
+    grad: Tensor,
+    pixels: Tensor,
+    coefficients: Tensor,
+    synchronized: bool,
+    pool: bool,
+    conv: Tensor | None,
+    slope: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the pixels, of the norm's weight and bias as [2, C], and of `conv` (or nothing)."""
     d_pixels, sums, d_conv = launch(
-        "norm_activation_backward", _backward, grad, pixels, coefficients, synchronized, pool, conv
+        "norm_activation_backward", _backward, grad, pixels, coefficients, synchronized, pool, conv, slope
     )
     return d_pixels.to(pixels.dtype), sums, d_conv.to(pixels.dtype)
 
 
 @forward.register_fake
 def _forward_fake(pixels: Tensor, *others: Any) -> Tensor:
-    *_, pool, conv = others
+    pool, conv = others[4:6]
     frames, height, width, channels = pixels.shape
     side = 2 if pool else 1
     return pixels.new_empty(frames, height // side, width // side, channels if conv is None else len(conv))
@@ -107,19 +125,19 @@ def _forward_fake(pixels: Tensor, *others: Any) -> Tensor:
 
 @backward.register_fake
 def _backward_fake(_: Tensor, pixels: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    sums, conv = pixels.new_empty((2, pixels.shape[3]), dtype=torch.float32), others[-1]
+    sums, conv = pixels.new_empty((2, pixels.shape[3]), dtype=torch.float32), others[3]
     return pixels.new_empty(pixels.shape), sums, pixels.new_empty((0,) if conv is None else conv.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    pixels, coefficients, _, _, ctx.synchronized, ctx.pool, conv = inputs
+    pixels, coefficients, _, _, ctx.synchronized, ctx.pool, conv, ctx.slope = inputs
     ctx.save_for_backward(pixels, coefficients, conv)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     pixels, coefficients, conv = ctx.saved_tensors
-    d_pixels, sums, d_conv = backward(grad, pixels, coefficients, ctx.synchronized, ctx.pool, conv)
-    return d_pixels, None, *norm_gradients(ctx, sums), None, None, None if conv is None else d_conv
+    d_pixels, sums, d_conv = backward(grad, pixels, coefficients, ctx.synchronized, ctx.pool, conv, ctx.slope)
+    return d_pixels, None, *norm_gradients(ctx, sums), None, None, None if conv is None else d_conv, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
