@@ -134,7 +134,7 @@ def _arguments(plan: Plan, command: str, options: list[str]) -> list[object]:
 
 def _measure(plan: Plan, command: str, options: list[str]) -> list[Row]:
     """The command without options comes first, and is the reference for the others."""
-    from gaitformer.evaluation.embed import MAX_ERRORS
+    from gaitformer.inference.embedding import MAX_ERRORS
 
     timing = time_command(_arguments(plan, command, options), plan.setup.device)
     precision = next(name for name, dtype in DTYPES.items() if dtype == timing.dtype)

@@ -27,8 +27,8 @@ from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.sequence import SIZE, Label
 from gaitformer.data.source import default_workers
 from gaitformer.data.walkers import draw_person, film, render_walk
+from gaitformer.evaluation.distances import Comparisons
 from gaitformer.evaluation.retrieval import Search, match_ranks
-from gaitformer.evaluation.verification import Comparisons
 
 _CASIA_B_SEQUENCES, _CASIA_B_LENGTH = 13_592, 82
 Row = dict[str, Any]

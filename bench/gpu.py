@@ -47,7 +47,7 @@ from bench.workers import OutOfTime
 from gait_kernels.backend import interpreting
 from gaitformer.cores import cores
 from gaitformer.devices import pick_precision
-from gaitformer.files import write_atomically
+from gaitformer.outputs import write_atomically
 
 _ENDING_SECONDS = 15  # kept back for starting Python, and for the plot
 _PATIENCE = 150  # seconds; well over the time that Triton takes to compile the model's kernels

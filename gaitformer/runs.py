@@ -10,9 +10,9 @@ from gaitformer.config.schema import Config
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen, read_seen
 from gaitformer.errors import InputError
-from gaitformer.files import write_atomically
 from gaitformer.models.base import GaitModel
 from gaitformer.models.build import new_model
+from gaitformer.outputs import write_atomically
 from gaitformer.run_folder import CONFIG, PARTITION, WEIGHTS, check_run
 from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
 

@@ -7,7 +7,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from gaitformer.errors import InputError
-from gaitformer.files import write_atomically
+from gaitformer.outputs import write_atomically
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], version: str, metadata: dict[str, str]) -> None:

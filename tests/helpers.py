@@ -38,7 +38,7 @@ def tiny_config(**overrides):
 
 def read_subjects(root, subjects):
     from gaitformer.config.split import subject_numbers
-    from gaitformer.data.datasets import open_dataset
+    from gaitformer.data.source import open_dataset
 
     wanted = subject_numbers(subjects)
     with open_dataset(root) as dataset:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from gaitformer.ablation.grid import read_grid
 from gaitformer.cli.main import build_parser
 from gaitformer.config.files import load_config
+from gaitformer.training.ablation_grids import read_grid
 from tests import datasets
 from tests.helpers import SHRINK, gaitformer, run_cells_here
 from tests.processes import ROOT
@@ -107,7 +107,7 @@ def workspace(tmp_path, monkeypatch, stock, traces):
 
     monkeypatch.setattr(export, "_trace", trace_once)
     monkeypatch.setattr(
-        "gaitformer.ablation.processes.run_cells", lambda x, *others: run_cells_here(x[-1:], *others)
+        "gaitformer.training.ablation.run_cells", lambda x, *others: run_cells_here(x[-1:], *others)
     )
     monkeypatch.setattr("gaitformer.evaluation.complexity.PAPER", {"demo": (1, 1)})
     monkeypatch.chdir(tmp_path)

@@ -67,7 +67,7 @@ def test_its_run_resumes_and_its_weights_embed_without_their_partition(tmp_path)
 
 
 def test_its_ablation_is_scored_again_across_views_but_not_trained_again(monkeypatch):
-    monkeypatch.setattr("gaitformer.ablation.processes.run_cells", run_cells_here)
+    monkeypatch.setattr("gaitformer.training.ablation.run_cells", run_cells_here)
     weights = load(RUN).weights
     places = ["--config", "tiny.yaml", "--data", "store", "--out", "ablation"]
     assert gaitformer("ablate", "grid.yaml", *places, "--seeds", 0) == 0

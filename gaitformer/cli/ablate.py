@@ -11,7 +11,6 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from gaitformer.ablation.grid import grid_names, read_grid
 from gaitformer.cli.options import (
     add_data_and_path,
     add_partition,
@@ -24,6 +23,7 @@ from gaitformer.cli.options import (
 from gaitformer.config.files import config_texts
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.outputs import ABLATION_CSV, ABLATION_JSON, check_outputs
+from gaitformer.training.ablation_grids import grid_names, read_grid
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,14 +52,12 @@ def run(args: Namespace) -> None:
 
     import torch
 
-    from gaitformer.ablation.folder import Cell, claim, data_digest, plan_cells
-    from gaitformer.ablation.processes import run_cells
-    from gaitformer.ablation.summary import summarise
     from gaitformer.cli.main import main
     from gaitformer.console import console
-    from gaitformer.data.datasets import open_dataset
+    from gaitformer.data.source import open_dataset
     from gaitformer.devices import pick_device
-    from gaitformer.files import lock_folder
+    from gaitformer.outputs import lock_folder
+    from gaitformer.training.ablation import Cell, claim, data_digest, plan_cells, run_cells, summarise
 
     device = pick_device(args.device)
     devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if str(device) == "cuda" else [device]

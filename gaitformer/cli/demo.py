@@ -36,13 +36,13 @@ def run(args: Namespace) -> None:
         raise InputError(f"{data} already exists; choose another folder")
 
     from gaitformer.console import console, track
-    from gaitformer.data.datasets import load_sequences, open_dataset
-    from gaitformer.data.splits import choose_split, select
+    from gaitformer.data.partitions import choose_split, select
+    from gaitformer.data.source import load_sequences, open_dataset
     from gaitformer.data.walkers import write_walkers
     from gaitformer.devices import pick_device
-    from gaitformer.evaluation.embed import embed_sequences
     from gaitformer.evaluation.protocols import score
     from gaitformer.evaluation.report import format_score
+    from gaitformer.inference.embedding import embed_sequences
     from gaitformer.training.loop import Job, train
     from gaitformer.training.starting import initial_model
 

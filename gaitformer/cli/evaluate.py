@@ -41,14 +41,14 @@ def run(args: Namespace) -> None:
 
 
 def _evaluate(args: Namespace, device: "torch.device", is_first: bool) -> None:
-    from gaitformer.data.datasets import load_sequences, open_dataset
-    from gaitformer.data.layouts import DISTRACTOR, PROBE
+    from gaitformer.data.description import DISTRACTOR, PROBE
+    from gaitformer.data.partitions import select
     from gaitformer.data.sampling import Sampling
-    from gaitformer.data.splits import select
+    from gaitformer.data.source import load_sequences, open_dataset
     from gaitformer.devices import describe_path
-    from gaitformer.evaluation.embed import embed_sequences
     from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
     from gaitformer.evaluation.subjects import Choice, for_dataset
+    from gaitformer.inference.embedding import embed_sequences
     from gaitformer.runs import load_run, weights_digest
 
     saved = load_run(args.run, args.fused)

@@ -79,17 +79,17 @@ def run(args: Namespace) -> None:
 
 def draw(args: Namespace) -> "Figure":
     if args.kind == "tsne":
-        from gaitformer.plots.tsne import tsne
+        from gaitformer.plots.results import tsne
 
         return tsne(args.files, args.people, args.seed)
 
     from gaitformer.data.reading import read_sequence
     from gaitformer.data.walkers import synthetic_walk
-    from gaitformer.plots import afpe, inside, views, walk
+    from gaitformer.plots import afpe, inside, results, walk
     from gaitformer.runs import load_run
 
     if args.kind == "views":
-        return views.views(args.results)
+        return results.views(args.results)
     model = load_run(args.run).model
     if args.kind == "afpe":
         return afpe.afpe(model, str(args.run))

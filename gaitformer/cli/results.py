@@ -61,7 +61,7 @@ def publish(
 ) -> None:
     """Score, write the files, and only then print."""
     from gaitformer.data.labels import people
-    from gaitformer.data.splits import subjects_of
+    from gaitformer.data.partitions import subjects_of
     from gaitformer.evaluation.grew import write_submission
     from gaitformer.evaluation.protocols import score
 

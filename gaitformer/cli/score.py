@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     results.check_paths(args, args.file)
 
-    from gaitformer.data.splits import select, subjects_of
+    from gaitformer.data.partitions import select, subjects_of
     from gaitformer.devices import pick_device
     from gaitformer.evaluation.embeddings_file import read_embeddings
     from gaitformer.evaluation.subjects import Choice, for_embeddings

@@ -17,8 +17,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from gaitformer.data.files import DamagedFile, File, archive_stem, check_size, is_data, is_stray
 from gaitformer.data.sequence import Parts
+from gaitformer.data.walk_files import DamagedFile, File, archive_stem, check_size, is_data, is_stray
 from gaitformer.errors import InputError
 
 MAX_NESTING = 3

@@ -9,8 +9,7 @@ import cv2
 import numpy as np
 
 from gaitformer.data.alignment import ALIGNED_SHAPES, Frames, are_aligned
-from gaitformer.data.blobs import MAX_BULK, MIN_BULK, Figure, figures_in, has_head, weight
-from gaitformer.data.borders import picture_in
+from gaitformer.data.blobs import MAX_BULK, MIN_BULK, Figure, figures_in, has_head, picture_in, weight
 from gaitformer.data.images import MAX_SIDE, MIN_SIDE
 from gaitformer.errors import InputError
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from gaitformer.data.alignment import Frames
 from gaitformer.data.arrays import decode_npy
-from gaitformer.data.files import DamagedFile, File, is_array, naming
 from gaitformer.data.images import decode, is_lossy
 from gaitformer.data.levels import SAMPLED_FRAMES, Counts, count_levels
 from gaitformer.data.numbering import check_frame_count, frame_numbers, number_files, numbers_in
 from gaitformer.data.sequence import Drop, clean_name
+from gaitformer.data.walk_files import DamagedFile, File, is_array, naming
 
 _HELD_BYTES = 2**27  # of decoded frames; the rest are decoded again
 _LARGE = 2**18  # pixels

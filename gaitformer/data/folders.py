@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gaitformer.data.archives import Archives, Member, under
-from gaitformer.data.choosing import SPARE
-from gaitformer.data.files import File, archive_stem, is_data, is_stray, list_files, on_disk
+from gaitformer.data.reading import SPARE
 from gaitformer.data.sequence import Parts, clean_name
+from gaitformer.data.walk_files import File, archive_stem, is_data, is_stray, list_files, on_disk
 
 _SPARE_FOLDER = "spare folder"
 _PART_OF_A_LAYOUT = re.compile(r"train|test|gallery|probe|Silhouette_\d+-\d+|\d{3}")

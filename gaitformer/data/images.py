@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 
-from gaitformer.data.files import DamagedFile, NotAWalk
 from gaitformer.data.numbering import check_frame_count
-from gaitformer.data.values import MAX_LABELS, are_logits
-from gaitformer.errors import InputError
+from gaitformer.data.walk_files import DamagedFile, NotAWalk
+from gaitformer.errors import InputError, needs_extra
 
 MAX_SIDE = 4096
 MIN_SIDE = 4
@@ -29,6 +28,16 @@ _TOO_LARGE = f"larger than the limit of {MAX_SIDE} pixels a side"
 
 # Pillow warns of a huge image before `decode` can refuse it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+MAX_LABELS = 32
+_SAMPLED = 2**16
+
+# FFmpeg goes by a file's content, and some of its other formats are playlists that would open further files.
+_CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf,ogg"
+_GREY = (49, 206)  # the levels that are neither black nor white
+_MAX_GREY_SHARE = 0.15  # masks have grey only at their edges
+_LAST_FRAME = 0.05  # seconds for which it may be shown longer than the others
+_FIRST_FRAMES = 25  # enough to tell footage by
 
 
 def decode(content: bytes) -> NDArray[np.uint8]:
@@ -134,3 +143,84 @@ def _refuse_photograph(pixels: NDArray[np.uint8]) -> None:
     on_a_line = np.linalg.eigvalsh(np.cov(sample.T))[1] <= _MAX_COLOUR_SPREAD**2
     if not on_a_line and len(np.unique(sample @ [65536, 256, 1])) > MAX_LABELS:
         raise NotAWalk(f"is a colour picture: {NOT_SILHOUETTES}")
+
+
+def sample_of(array: NDArray[Any]) -> NDArray[np.float64]:
+    """Some of an array's values, the same on every call."""
+    if array.size <= _SAMPLED:
+        return array.astype(np.float64).ravel()
+    return array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLED)].astype(np.float64)
+
+
+def check_numbers(array: NDArray[Any]) -> None:
+    if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and not np.isfinite(array).all()):
+        raise NotAWalk(f"holds {array.dtype} values that are not all finite numbers")
+
+
+def are_logits(array: NDArray[Any]) -> bool:
+    """The background is below zero and the person above. Noise around a background of zero is neither."""
+    if array.dtype.kind not in "if" or not (low := float(array.min())) < 0 < (high := float(array.max())):
+        return False
+    values = sample_of(array)
+    dark = values[values <= (low + high) / 2]
+    return bool(4 * np.count_nonzero(dark < 0) >= 3 * dark.size)
+
+
+def to_levels(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Logits become 0 and 255, labels stay distinct, and anything else is stretched over 0 to 255."""
+    if array.dtype.kind == "b" or array.dtype == np.uint8:
+        return array.astype(np.uint8, copy=False)
+    low, high = float(array.min()), float(array.max())
+    whole = array.dtype.kind != "f" or not ((sample_of(array) % 1).any() or high <= 1 or high % 1)
+    if whole and low >= 0 and high <= 255:
+        return array.astype(np.uint8)
+    if whole and (low >= -1 or not are_logits(array)) and len(np.unique(sample_of(array))) <= MAX_LABELS:
+        labels = np.unique(array)  # such as -1 for the background, or 65535 for "void"
+        if len(labels) <= MAX_LABELS:
+            return labels.searchsorted(array).astype(np.uint8)
+    if array.dtype.kind == "f" and low < -1 and abs(high) < 0.01:  # the logarithms of probabilities
+        return to_levels(np.exp(array))
+    if are_logits(array):
+        return (array > 0) * np.uint8(255)
+    return np.rint((array.astype(np.float32) - low) * (255 / ((high - low) or 1))).astype(np.uint8)
+
+
+def decode_video(content: bytes) -> Iterator[tuple[Decimal, NDArray[np.uint8]]]:
+    """Each frame with its time. Footage is refused as soon as it shows, and not decoded to its end."""
+    grey, count = 0.0, 0
+    for count, (time, frame) in enumerate(_decode(content), 1):
+        check_frame_count("it", count)
+        grey += cv2.countNonZero(cv2.inRange(frame, *map(np.array, _GREY))) / frame.size
+        if grey > _MAX_GREY_SHARE * max(count, _FIRST_FRAMES):
+            break
+        yield time, frame
+    if grey > _MAX_GREY_SHARE * count:
+        raise NotAWalk(f"is footage, with more in it than black and white: {NOT_SILHOUETTES}")
+
+
+def _decode(content: bytes) -> Iterator[tuple[Decimal, NDArray[np.uint8]]]:
+    with needs_extra("video"):
+        import av
+
+    options = {"format_whitelist": _CONTAINERS}
+    try:
+        with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="ignore") as video:
+            if not video.streams.video:
+                raise NotAWalk("has no picture in it")
+            stream, times = video.streams.video[0], []
+            check_frame_count("it", stream.frames)
+            for packet in video.demux(stream):
+                if packet.is_corrupt:
+                    raise DamagedFile("truncated or corrupt")
+                for frame in packet.decode():
+                    check_sides(frame.width, frame.height)
+                    times.append(frame.time or 0)
+                    upright = np.rot90(frame.to_ndarray(format="gray"), frame.rotation // 90)
+                    yield Decimal(times[-1]), np.ascontiguousarray(upright, np.uint8)
+            # A Matroska file that was cut short ends without any error, but its header has the whole length.
+            checked = "matroska" in video.format.name and len(video.streams) == 1
+            promised = (video.duration or 0) / av.time_base if checked else 0
+            if not times or max(times) + 1.5 * np.diff(times).max(initial=0) < promised - _LAST_FRAME:
+                raise DamagedFile("truncated or corrupt")
+    except av.FFmpegError:
+        raise DamagedFile("truncated, corrupt or not a video" if content else "empty") from None

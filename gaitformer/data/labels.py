@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gaitformer.console import some
-from gaitformer.data.layouts import DISTRACTOR, LAYOUTS, label_as, recognise
+from gaitformer.data.description import DISTRACTOR, LAYOUTS, label_as, recognise
 from gaitformer.data.sequence import Label, Parts, subject_id
 from gaitformer.errors import InputError
 

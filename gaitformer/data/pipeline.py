@@ -13,12 +13,11 @@ from gaitformer.data.arrays import as_frames
 from gaitformer.data.axes import as_aligned_walk
 from gaitformer.data.cleaning import Masks, clean, roughness
 from gaitformer.data.clips import Clip, frame_name, from_array
-from gaitformer.data.files import NotAWalk
-from gaitformer.data.images import NOT_SILHOUETTES
+from gaitformer.data.images import NOT_SILHOUETTES, are_logits
 from gaitformer.data.levels import Levels, judge
 from gaitformer.data.numbering import check_frame_count
 from gaitformer.data.sequence import SIZE, Drop
-from gaitformer.data.values import are_logits
+from gaitformer.data.walk_files import NotAWalk
 
 _NOISE = 0.15  # in roughness
 

@@ -3,32 +3,34 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gaitformer.data import clips
-from gaitformer.data.arrays import list_npz, read_npy
-from gaitformer.data.choosing import SPARE, choose, sort_names
-from gaitformer.data.files import (
+from gaitformer.data.arrays import is_one_frame, list_npz, read_npy, unpickle_array
+from gaitformer.data.images import decode_pages, decode_video, has_pages, is_lossy
+from gaitformer.data.numbering import check_frame_count
+from gaitformer.data.pipeline import Method, Reading, process, process_array
+from gaitformer.data.sequence import Drop, Label, Sequence, clean_name
+from gaitformer.data.walk_files import (
+    DamagedFile,
     File,
     NotAWalk,
+    UnusableFile,
     check_size,
     is_data,
+    is_image,
     is_video,
     list_files,
     naming,
     on_disk,
     suffix,
 )
-from gaitformer.data.images import decode_pages, is_lossy
-from gaitformer.data.numbering import check_frame_count
-from gaitformer.data.pickles import unpickle_array
-from gaitformer.data.pipeline import Method, Reading, process, process_array
-from gaitformer.data.sequence import Label, Sequence
-from gaitformer.data.videos import decode_video
 from gaitformer.errors import InputError
 
 __all__ = ["Method", "Reading", "read_array", "read_files", "read_sequence", "usable"]
@@ -36,6 +38,11 @@ __all__ = ["Method", "Reading", "read_array", "read_files", "read_sequence", "us
 _EXPECTED = "Use a folder of one walk's frames, a .pkl, .npy or .npz file, an animated image or a video"
 _FRAMES = "*"  # stands for all of a folder's frames, beside the names of its other files
 _DEFAULT = Method()
+
+SPARE = "spare file"  # the kind of a drop that loses nothing: the walk's masks were read from another file
+
+_FEW = 4
+_MAY_HAVE_PAGES = ("gif", "tif", "tiff", "webp", "apng")
 
 
 def read_sequence(path: str | os.PathLike[str], align: bool = False, clean: bool = True) -> Sequence:
@@ -142,3 +149,65 @@ def _read_walk(where: str, file: File, method: Method) -> Reading:
         members = [File(name, 0, 0, read) for name, read in list_npz(content).items()]
     reading = read_files(path, members, method)
     return reading._replace(drops=[drop._replace(path=f"{file.name}/{drop.path}") for drop in reading.drops])
+
+
+class Contents(NamedTuple):
+    frames: list[str]  # files of one frame each
+    walks: list[str]  # files that may each hold a whole walk
+
+
+def sort_names(names: list[str], read: Callable[[str], bytes]) -> Contents:
+    """Sort the names of a folder's images, arrays and videos. Where many share a suffix, one is looked at."""
+    kinds: dict[str, list[str]] = {}
+    for name in sorted(names):
+        kinds.setdefault(suffix(name), []).append(name)
+
+    def passes(test: Callable[[bytes], bool], name: str) -> bool:
+        with suppress(InputError, OSError):  # it is reported when the walk is read
+            return test(read(name))
+        return False
+
+    walks: set[str] = set()
+    for kind, own in kinds.items():
+        if kind == "npy" and len(own) > 1 and all(passes(is_one_frame, name) for name in (own[0], own[-1])):
+            continue
+        if not is_image(own[0]):
+            walks.update(own)
+        elif len(own) <= _FEW or (kind in _MAY_HAVE_PAGES and passes(has_pages, own[0])):
+            walks.update(name for name in own if passes(has_pages, name))
+    return Contents(sorted(set(names) - walks), sorted(walks))
+
+
+def choose(where: str, groups: list[dict[str, Callable[[], Reading]]]) -> Reading:
+    """Read the silhouettes from the first group of candidates that has any. The rest become drops.
+
+    Within a group, masks win over label maps and scores, and a tie is an error.
+    """
+    readings: dict[str, Reading] = {}
+    errors: dict[str, UnusableFile] = {}
+    for group in groups:
+        for name, read in group.items():
+            try:
+                readings[name] = read()
+            except UnusableFile as error:
+                errors[name] = error
+        if any(len(reading.frames) for reading in readings.values()):
+            break
+    ranks = {name: (len(reading.frames) > 0, reading.plain) for name, reading in readings.items()}
+    best = [name for name, rank in ranks.items() if rank == max(ranks.values())]
+    damaged = [error for error in errors.values() if isinstance(error, DamagedFile)]
+    found = bool(best) and ranks[best[0]][0]
+    if not found and (damaged or not best):
+        raise [*damaged, *errors.values()][0]
+    if found and len(best) > 1:
+        shown = ", ".join(map(clean_name, best[:5])) + ", ..." * (len(best) > 5)
+        raise InputError(f"{where}: {shown} each hold silhouettes; keep one of them for each walk")
+    drops = [
+        Drop("file", errors[name].reason, clean_name(name))
+        if isinstance(errors.get(name), DamagedFile)
+        else Drop(SPARE, "the silhouettes beside it are read instead", clean_name(name))
+        for group in groups
+        for name in group
+        if name != best[0]
+    ]
+    return readings[best[0]]._replace(drops=readings[best[0]].drops + drops)

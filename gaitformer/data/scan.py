@@ -1,15 +1,23 @@
 """Finds the walks in a folder or an archive, and accounts for every file and folder that is none."""
 
+import hashlib
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gaitformer.console import some
 from gaitformer.data.archives import Archives
-from gaitformer.data.choosing import SPARE, sort_names
-from gaitformer.data.files import (
+from gaitformer.data.description import OTHER_MODALITIES, is_sequence_folder
+from gaitformer.data.folders import Folder, list_folders, lone_file
+from gaitformer.data.numbering import check_frame_count, numbers_in
+from gaitformer.data.reading import SPARE, read_files, sort_names, walk_file
+from gaitformer.data.sequence import Drop, Parts, clean_name
+from gaitformer.data.walk_files import (
+    MAX_FILE_BYTES,
     File,
     NotAWalk,
     archive_stem,
@@ -18,14 +26,11 @@ from gaitformer.data.files import (
     is_video,
     suffix,
 )
-from gaitformer.data.folders import Folder, list_folders, lone_file
-from gaitformer.data.layouts import OTHER_MODALITIES, is_sequence_folder
-from gaitformer.data.numbering import check_frame_count, numbers_in
-from gaitformer.data.reading import read_files, walk_file
-from gaitformer.data.sequence import Drop, Parts, clean_name
 from gaitformer.errors import InputError
 
 _DOCUMENT = re.compile(r"(\.(txt|md|rst|pdf|docx?|csv|tsv|xlsx?|json|ya?ml|xml|ini|log|py|sh|ipynb))?")
+
+_GLANCE = 251  # so many bytes apart, a few of them tell nearly all files of one size apart
 
 
 @dataclass(frozen=True)
@@ -172,3 +177,45 @@ def _found(
         (len(names), entries[0].file.size),
         max(x.links for x in entries),
     )
+
+
+def links(walks: list[Found]) -> dict[int, int]:
+    """For each walk that is only another name of some files, the index of the walk to keep."""
+    kept: dict[Hashable, int] = {}
+    order = sorted(range(len(walks)), key=lambda index: walks[index].links)
+    return {x: first for x in order if (first := kept.setdefault(walks[x].identity, x)) != x}
+
+
+def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
+    """A line, if some walks' files are equal byte for byte. Most are told apart without being read."""
+
+    def middle(index: int) -> Hashable:
+        files = walks[index].files()
+        return _digest(files[len(files) // 2 :][:1], index, _GLANCE)
+
+    groups = _split([list(range(len(walks)))], lambda index: walks[index].outline)
+    groups = _split(groups, middle)
+    groups = _split(groups, lambda index: _digest(walks[index].files(), index))
+    if not groups:
+        return []
+    count, examples = (
+        sum(len(group) - 1 for group in groups),
+        [f"{names[a]} = {names[b]}" for a, b, *_ in groups],
+    )
+    return [f"  Identical copies flatter a score, and {count:,} of the walks are copies: {some(examples)}"]
+
+
+def _split(groups: list[list[int]], key: Callable[[int], Hashable]) -> list[list[int]]:
+    finer: dict[Hashable, list[int]] = {}
+    for number, group in enumerate(groups):
+        for index in group:
+            finer.setdefault((number, key(index)), []).append(index)
+    return [group for group in finer.values() if len(group) > 1]
+
+
+def _digest(files: list[File], index: int, step: int = 1) -> Hashable:
+    """Hash every `step`-th byte. Files that cannot be read give `index`, which no other walk has."""
+    with suppress(InputError, OSError):
+        if all(0 < file.size <= MAX_FILE_BYTES for file in files):
+            return tuple(hashlib.sha256(file.read()[::step]).digest() for file in files)
+    return index

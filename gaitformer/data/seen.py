@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gaitformer.config.schema import Config
+from gaitformer.data.partitions import choose_split, shuffled, subjects_of
 from gaitformer.data.sequence import Label, subject_id
-from gaitformer.data.splits import choose_split, shuffled, subjects_of
 from gaitformer.errors import InputError
 
 _SAMPLED_WALKS = 64

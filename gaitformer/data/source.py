@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,13 +16,14 @@ from gaitformer.console import console, counting, printable, some, track
 from gaitformer.cores import cores
 from gaitformer.data.alignment import Frames
 from gaitformer.data.archives import Archives
-from gaitformer.data.files import DamagedFile, File, NotAWalk
+from gaitformer.data.description import LAYOUTS
 from gaitformer.data.labels import Labelling, Naming, Tree, label_tree, people
-from gaitformer.data.layouts import LAYOUTS
+from gaitformer.data.partitions import subjects_of
 from gaitformer.data.reading import Method, Reading, read_files
-from gaitformer.data.scan import Found, scan, told_apart
+from gaitformer.data.scan import Found, describe_copies, links, scan, told_apart
 from gaitformer.data.sequence import SIZE, Drop, Label, Sequence
-from gaitformer.data.twins import describe_copies, links
+from gaitformer.data.store import Store, is_store
+from gaitformer.data.walk_files import DamagedFile, File, NotAWalk
 from gaitformer.errors import InputError
 
 MAX_FRAMES_IN_MEMORY = 2**22  # 16 GiB
@@ -169,3 +170,44 @@ def describe_drops(drops: list[Drop]) -> list[str]:
     return lines[:_REASONS] + [f"  ... and for {len(lines) - _REASONS:,} more reasons"] * (
         len(lines) > _REASONS
     )
+
+
+Dataset = Store | Source
+
+
+@contextmanager
+def open_dataset(
+    path: Path, name: str = "auto", subject_level: int | None = None, prefer: str | None = None
+) -> Iterator[Dataset]:
+    """A source can be read only within the block. What was read stays valid after it.
+
+    The other arguments are those of `Naming`.
+    """
+    if is_store(path):
+        store = Store(path)
+        if name not in ("auto", "custom", store.name):
+            raise InputError(f"{path} is a store of {store.name}, not of {name}")
+        if name == "custom" != store.name:
+            store.name, store.partition, store.split_given = name, None, False
+        notes = store.settle_subjects(subject_level)
+        summary = f"Opened a store of {LAYOUTS[store.name].title}: {len(store.labels):,} sequences."
+        console.print("\n".join([summary, *notes]))
+        yield store
+        return
+    with Archives(scratch=None) as archives:
+        source = Source(path, Naming(name, subject_level, prefer), archives)
+        console.print("\n".join([source.describe(), *describe_drops(source.drops)]))
+        yield source
+
+
+def load_sequences(dataset: Dataset, indices: list[int], wanted: frozenset[str], role: str) -> list[Sequence]:
+    sequences = dataset.read(indices)
+    missing = sorted(
+        wanted - subjects_of(sequence.label for sequence in sequences), key=lambda x: (len(x), x)
+    )
+    count = f"only {len(wanted) - len(missing):,} of the {len(wanted):,}" if missing else f"{len(wanted):,}"
+    frames = sum(len(sequence.frames) for sequence in sequences)
+    console.print(f"Read {count} {role} subjects: {len(sequences):,} sequences, {frames:,} frames.")
+    if missing:
+        console.print(f"  Not in the data: {', '.join(map(repr, missing[:5]))}{', ...' * (len(missing) > 5)}")
+    return sequences

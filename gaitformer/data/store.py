@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaitformer.data.alignment import Frames
+from gaitformer.data.description import LAYOUTS
 from gaitformer.data.labels import (
     Naming,
     Tree,
@@ -24,10 +25,8 @@ from gaitformer.data.labels import (
     check_unambiguous,
     label_tree,
 )
-from gaitformer.data.layouts import LAYOUTS
-from gaitformer.data.partitions import from_json
+from gaitformer.data.partitions import DEFAULT_ORIGIN, from_json
 from gaitformer.data.sequence import SIZE, Label, Sequence
-from gaitformer.data.splits import DEFAULT_ORIGIN
 from gaitformer.errors import InputError
 
 FORMAT_VERSION = 1

@@ -1,18 +1,11 @@
 """Follows the walker through the blobs of all frames, so that everything else can be removed."""
 
-from math import hypot, log
+from math import hypot, log, sqrt
 from statistics import median
 
-from gaitformer.data.blobs import Blob, Figure, gather, weight
-from gaitformer.data.loose_parts import (
-    Shape,
-    Track,
-    around,
-    of_usual_height,
-    with_far_feet,
-    with_halves_joined,
-    without_clutter,
-)
+import numpy as np
+
+from gaitformer.data.blobs import MIN_BULK, SPECK, Blob, Figure, figure_of, gather, weight
 from gaitformer.errors import InputError
 
 _MIN_HEIGHT = 0.3  # of the usual largest figure: anything lower is no walker
@@ -20,6 +13,13 @@ _MAX_GROWTH = log(2)  # of a track's weight from one frame to the next
 _MAX_PAUSE = 15  # frames
 _RIVAL = 0.8  # a second track with this share of the walker's weight could be the walker too
 _FLASH = 4  # times the usual area
+
+_NEIGHBOURS = 4  # the frames on each side that give the walker's usual height
+_SLIM, _STOUT, _VERY_STOUT = 0.09, 0.2, 0.3  # in bulk
+_STEADY = 1.04  # the height stays within this factor of the usual one
+
+Track = dict[int, Figure]  # by the index of the frame
+Shape = tuple[int, ...]
 
 
 def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | None]:
@@ -108,3 +108,98 @@ def _without_flashes(walker: Track) -> Track:
         for index, figure in walker.items()
         if figure.area < suspect or figure.area < _FLASH * median(x.area for x in around(walker, index))
     }
+
+
+def with_halves_joined(figures: list[list[Figure]]) -> list[list[Figure]]:
+    """A coat of the background's colour leaves two large figures, one above the other, in most frames."""
+    wholes = {}
+    for index, own in enumerate(figures):
+        if len(own) > 1 and own[0].box.gaps(own[1].box)[0] < 0 and 4 * weight(own[1]) >= weight(own[0]):
+            whole = figure_of(own[0].blobs + own[1].blobs)
+            if whole.bulk >= _SLIM and whole.box.width < whole.box.height:
+                wholes[index] = whole
+    if 2 * len(wholes) < sum(map(bool, figures)):
+        return figures
+    return [[wholes[index], *own[2:]] if index in wholes else own for index, own in enumerate(figures)]
+
+
+def _beside(figure: Figure, blobs: list[Blob]) -> list[Blob]:
+    taken = set(map(id, figure.blobs))
+    return [blob for blob in blobs if id(blob) not in taken]
+
+
+def without_clutter(walker: Track, blobs: list[list[Blob]], shape: Shape) -> Track:
+    """Drop loose parts that lie where something else is often seen, as when the walker passes a clock."""
+    loose = {index: figure for index, figure in walker.items() if len(figure.blobs) > 1}
+    if not loose:
+        return walker
+    often, seen = max(3, len(blobs) / 5), np.zeros(shape, np.int32)
+    for index, own in enumerate(blobs):
+        for blob in _beside(walker[index], own) if index in walker else own:
+            seen[blob.box.region] += 1
+    if seen.max() < often:
+        return walker
+    for index, figure in loose.items():
+        parts = [blob for blob in figure.blobs[1:] if seen[blob.box.region].mean() < often]
+        if len(parts) < len(figure.blobs) - 1:
+            loose[index] = gather([figure.blobs[0], *parts])[0]
+    return walker | loose
+
+
+def around(walker: Track, index: int) -> list[Figure]:
+    return [walker[i] for i in range(index - _NEIGHBOURS, index + _NEIGHBOURS + 1) if i in walker]
+
+
+def with_far_feet(walker: Track, blobs: list[list[Blob]]) -> Track:
+    """Trousers of the background's colour leave a stout figure, under which a few blobs go along: shoes."""
+    figures = list(walker.values())
+    lefts = [figure.box.left for figure in figures]
+    travels = max(lefts) - min(lefts) > median(figure.box.height for figure in figures)
+    if median(figure.bulk for figure in figures) < (_STOUT if travels else _VERY_STOUT):
+        return walker
+    others = {index: _beside(figure, blobs[index]) for index, figure in walker.items()}
+    feet = {index: [x for x in own if _could_be_a_foot(x, walker[index])] for index, own in others.items()}
+    often = 3 * sum(map(bool, feet.values())) >= len(walker)
+    if not often or 2 * sum(map(len, feet.values())) < sum(map(len, others.values())):
+        return walker
+    return {index: figure_of([*figure.blobs, *feet[index]]) for index, figure in walker.items()}
+
+
+def _could_be_a_foot(blob: Blob, figure: Figure) -> bool:
+    tallest, depth = sqrt(figure.area / MIN_BULK), blob.box.top + blob.box.height - figure.box.top
+    below = figure.box.height < depth <= 1.2 * tallest and blob.box.gaps(figure.box)[0] < tallest / 5
+    return below and SPECK / 2 <= blob.area / figure.area <= 1 / 2
+
+
+def of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
+    """The walker in one frame, with other loose parts if those give the height of the frames around."""
+    figure = walker[index]
+    if len(blobs) == 1:
+        return figure
+    usual = median(other.box.height for other in around(walker, index))
+    if figure.box.height < usual / _STEADY:
+        return _completed(figure, blobs, usual)
+    return _trimmed(figure, usual)
+
+
+def _completed(figure: Figure, blobs: list[Blob], usual: float) -> Figure:
+    """Add what lies far above or below, as when a jacket has the colour of the background."""
+    for other in gather(_beside(figure, blobs)):
+        whole = figure_of([*figure.blobs, *other.blobs])
+        in_line = other.box.gaps(figure.box)[0] < 0 and other.area >= SPECK / 2 * figure.area
+        if in_line and abs(whole.box.height - usual) < (usual - figure.box.height) / 3:
+            return whole
+    return figure
+
+
+def _trimmed(figure: Figure, usual: float) -> Figure:
+    """Drop the loose parts that make it too tall, as a speck just overhead does."""
+    trimmed = figure
+    while trimmed.box.height > _STEADY * usual:
+        top, bottom = trimmed.box.top, trimmed.box.top + trimmed.box.height
+        outermost = [x for x in trimmed.blobs[1:] if x.box.top == top or x.box.top + x.box.height == bottom]
+        if not outermost:
+            return figure
+        smallest = min(outermost, key=lambda blob: blob.area)
+        trimmed = gather([blob for blob in trimmed.blobs if blob is not smallest])[0]
+    return trimmed if trimmed.box.height >= usual / _STEADY else figure

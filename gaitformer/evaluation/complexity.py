@@ -10,8 +10,8 @@ from gait_kernels.backend import interpreting
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.devices import full_precision
 from gaitformer.errors import GaitFormerError, InputError
-from gaitformer.evaluation.embed import MAX_ERRORS
 from gaitformer.evaluation.report import Report, format_columns
+from gaitformer.inference.embedding import MAX_ERRORS
 from gaitformer.models.build import new_model
 from gaitformer.models.complexity import CLIP_FRAMES, count_model
 from gaitformer.models.embedder import Embedder

@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from gaitformer.console import track
-from gaitformer.data.layouts import DISTRACTOR, PROBE
+from gaitformer.data.description import DISTRACTOR, PROBE
 from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
-from gaitformer.evaluation.distances import distance_rows
+from gaitformer.evaluation.distances import Comparisons, distance_rows
 from gaitformer.evaluation.report import Report, format_scores
 from gaitformer.evaluation.retrieval import RANKS, Search, match_ranks, summarise
-from gaitformer.evaluation.verification import Comparisons
-from gaitformer.files import csv_bytes
-from gaitformer.outputs import SUBMISSION, SUBMISSION_TABLE, write_output
+from gaitformer.outputs import SUBMISSION, SUBMISSION_TABLE, csv_bytes, write_output
 
 PROXY_NOTE = "An offline proxy, not comparable with published figures"
 _NO_SUBJECT = -1

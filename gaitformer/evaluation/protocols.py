@@ -6,17 +6,17 @@ from torch import Tensor
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
-from gaitformer.evaluation import grew, retrieval, view_grid, view_report
+from gaitformer.evaluation import cross_view, grew, retrieval
+from gaitformer.evaluation.distances import Comparisons, with_error_rates
 from gaitformer.evaluation.report import Report
-from gaitformer.evaluation.verification import Comparisons, with_error_rates
 
 _CPU = torch.device("cpu")
 
 
 def check_scorable(protocol: str, labels: list[Label], partition: Partition) -> None:
     """Refuse, before any work, a test set that lacks a gallery or probes."""
-    if protocol in view_grid.CONDITIONS:
-        view_grid.check_conditions(labels, protocol)
+    if protocol in cross_view.CONDITIONS:
+        cross_view.check_conditions(labels, protocol)
     elif protocol == "grew":
         grew.plan_proxy(labels)
     else:
@@ -30,8 +30,8 @@ def score(
     if not all(chunk.isfinite().all() for chunk in embeddings.split(4096)):
         raise InputError("some embeddings are not finite, so they cannot be ranked")
     comparisons = Comparisons(embeddings, labels, device)
-    if protocol in view_grid.CONDITIONS:
-        report = view_report.report(view_grid.score_views(comparisons, protocol), protocol == "ou-mvlp")
+    if protocol in cross_view.CONDITIONS:
+        report = cross_view.report(cross_view.score_views(comparisons, protocol), protocol == "ou-mvlp")
     elif protocol == "grew":
         report = grew.report(comparisons)
     else:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gaitformer.errors import InputError
-from gaitformer.files import csv_bytes
-from gaitformer.outputs import Kind, write_output
+from gaitformer.outputs import Kind, csv_bytes, write_output
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**24

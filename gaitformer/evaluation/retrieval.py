@@ -11,8 +11,8 @@ from torch import Tensor
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
+from gaitformer.evaluation.distances import Comparisons
 from gaitformer.evaluation.report import Report, format_scores
-from gaitformer.evaluation.verification import Comparisons
 
 RANKS = (1, 5, 10, 20)
 

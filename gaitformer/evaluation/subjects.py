@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from gaitformer.config.split import SplitConfig
 from gaitformer.console import some
-from gaitformer.data.datasets import Dataset
 from gaitformer.data.labels import is_person
-from gaitformer.data.partitions import Partition, subject_ids
+from gaitformer.data.partitions import Partition, choose_split, subject_ids, subjects_of, testing_on
 from gaitformer.data.seen import names_of
 from gaitformer.data.sequence import Label
-from gaitformer.data.splits import choose_split, subjects_of, testing_on
+from gaitformer.data.source import Dataset
 from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import Embeddings
 from gaitformer.runs import Run

@@ -13,19 +13,23 @@ from torch import Tensor
 
 from gaitformer.console import counting, printable, some
 from gaitformer.data.archives import Archives
-from gaitformer.data.inputs import Inputs, Item, Purpose, from_memory, gather
+from gaitformer.data.inputs import Inputs, Item, Purpose, absolute, from_memory, gather, keep_apart
 from gaitformer.data.labels import is_person, people
-from gaitformer.data.paths import absolute, keep_apart
 from gaitformer.data.sampling import Sampling
 from gaitformer.data.sequence import Label, Sequence, subject_id
 from gaitformer.data.source import describe_drops
 from gaitformer.devices import DTYPES, describe_path, pick_device
 from gaitformer.errors import InputError, needs_extra
-from gaitformer.evaluation.embed import BatchEmbedder
 from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings
-from gaitformer.inference.calibration import Origin, check_origin, choose_threshold, read_thresholds
-from gaitformer.inference.identify import Identification, rank_people
-from gaitformer.inference.stream import embed_items
+from gaitformer.inference.embedding import BatchEmbedder, embed_items
+from gaitformer.inference.identify import (
+    Identification,
+    Origin,
+    check_origin,
+    choose_threshold,
+    rank_people,
+    read_thresholds,
+)
 from gaitformer.outputs import holds_embeddings
 from gaitformer.runs import Run, load_run, weights_digest
 

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from gaitformer.config.split import SplitConfig
 from gaitformer.console import console
-from gaitformer.data.datasets import load_sequences, open_dataset
-from gaitformer.data.partitions import Partition
+from gaitformer.data.partitions import Partition, as_settings, choose_split, select
 from gaitformer.data.sequence import Sequence
-from gaitformer.data.splits import as_settings, choose_split, select
+from gaitformer.data.source import load_sequences, open_dataset
 from gaitformer.evaluation.protocols import check_scorable
 from gaitformer.run_folder import PARTITION
 

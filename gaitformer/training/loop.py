@@ -16,8 +16,8 @@ from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Sequence
 from gaitformer.devices import DTYPES, describe_path, pick_precision, repeatable
 from gaitformer.errors import InputError, NotFinite, Stopped, TrainingError, is_out_of_memory
-from gaitformer.files import lock_folder
 from gaitformer.models.base import GaitModel
+from gaitformer.outputs import lock_folder
 from gaitformer.run_folder import LOGS, PARTITION, check_unused
 from gaitformer.runs import Run, partition_bytes
 from gaitformer.training.agreement import check_paths_agree

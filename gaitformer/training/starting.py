@@ -8,7 +8,7 @@ import torch
 from gaitformer.config.files import flatten_config
 from gaitformer.config.schema import Config
 from gaitformer.console import console
-from gaitformer.data.layouts import is_sequence_folder
+from gaitformer.data.description import is_sequence_folder
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Label

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 
 from gaitformer.config.schema import Config
 from gaitformer.console import console
-from gaitformer.data.partitions import Partition
+from gaitformer.data.partitions import Partition, subjects_of
 from gaitformer.data.sequence import Sequence, subject_id
-from gaitformer.data.splits import subjects_of
 from gaitformer.errors import InputError
-from gaitformer.evaluation.embed import embed_sequences
+from gaitformer.evaluation.cross_view import CONDITIONS
 from gaitformer.evaluation.protocols import check_scorable, score
-from gaitformer.evaluation.view_grid import CONDITIONS
+from gaitformer.inference.embedding import embed_sequences
 from gaitformer.models.base import GaitModel
 
 

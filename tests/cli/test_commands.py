@@ -180,7 +180,7 @@ def test_every_help_has_an_example_that_parses():
 
 def test_running_out_of_memory_gets_one_line(run, walkers, monkeypatch, capsys):
     monkeypatch.setattr(
-        "gaitformer.evaluation.embed.model_input", lambda _: torch.empty(2**60, dtype=torch.uint8)
+        "gaitformer.inference.embedding.model_input", lambda _: torch.empty(2**60, dtype=torch.uint8)
     )
     assert gaitformer("eval", run, "--data", walkers) == 1
     assert capsys.readouterr().err.startswith("gaitformer: error: out of memory")

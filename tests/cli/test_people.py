@@ -48,7 +48,7 @@ def subjects(path="e.npz"):
 
 
 def test_every_command_asks_who_the_people_are_and_takes_the_answer(run, monkeypatch, capsys):
-    monkeypatch.setattr("gaitformer.ablation.processes.run_cells", run_cells_here)
+    monkeypatch.setattr("gaitformer.training.ablation.run_cells", run_cells_here)
     write_walks(*(f"tree/{day}/{name}/w{n}" for day in ("mon", "tue") for name in "abcde" for n in (1, 2)))
     Path("grid.yaml").write_text("full:\n")
     for line in (

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gaitformer import read_sequence
-from gaitformer.data.files import File
 from gaitformer.data.reading import Method, read_array, read_files
+from gaitformer.data.walk_files import File
 from gaitformer.data.walkers import film
 from gaitformer.errors import InputError
 from tests.data import spoiling

@@ -15,9 +15,8 @@ from PIL import Image
 from gaitformer import read_sequence
 from gaitformer.data import arrays, clips, numbering
 from gaitformer.data.axes import in_time_order
-from gaitformer.data.choosing import SPARE, sort_names
-from gaitformer.data.files import DamagedFile, NotAWalk, is_data, list_files
-from gaitformer.data.reading import read_array, read_files
+from gaitformer.data.reading import SPARE, read_array, read_files, sort_names
+from gaitformer.data.walk_files import DamagedFile, NotAWalk, is_data, list_files
 from gaitformer.data.walkers import film
 from gaitformer.errors import GaitFormerError, InputError
 from tests.data.saving import npy, npz, pages, photograph, video

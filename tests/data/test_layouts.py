@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gaitformer.data import source
-from gaitformer.data.datasets import open_dataset
+from gaitformer.data.source import open_dataset
 from gaitformer.errors import InputError
 from tests.datasets import as_pickle, casia_b_files, contents, encode, tar_bytes, walk, write_files, zip_bytes
 

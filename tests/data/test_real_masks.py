@@ -12,7 +12,7 @@ import pytest
 from gaitformer import read_sequence
 from gaitformer.data.cleaning import clean
 from gaitformer.data.clips import from_files
-from gaitformer.data.files import is_image, list_files
+from gaitformer.data.walk_files import is_image, list_files
 from tests.data.spoiling import overlap
 
 

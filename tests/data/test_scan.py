@@ -12,8 +12,8 @@ from PIL import Image
 
 from gaitformer import load, read_sequence
 from gaitformer.config.split import SplitConfig
-from gaitformer.data.datasets import open_dataset
 from gaitformer.data.prepare import prepare
+from gaitformer.data.source import open_dataset
 from gaitformer.data.store import Store
 from gaitformer.errors import InputError
 from tests.datasets import (

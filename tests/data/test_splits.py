@@ -3,9 +3,8 @@ import json
 import pytest
 
 from gaitformer.config.split import SplitConfig
-from gaitformer.data.partitions import Partition, read_partition
+from gaitformer.data.partitions import Partition, as_settings, choose_split, read_partition
 from gaitformer.data.sequence import Label
-from gaitformer.data.splits import as_settings, choose_split
 from gaitformer.errors import InputError
 
 SETS = {"TRAIN_SET": ["00001", "00003"], "TEST_SET": ["00002", "00004", "10307"]}

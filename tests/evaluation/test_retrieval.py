@@ -11,10 +11,10 @@ from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation import distances
+from gaitformer.evaluation.distances import Comparisons
 from gaitformer.evaluation.grew import write_submission
 from gaitformer.evaluation.protocols import score
 from gaitformer.evaluation.retrieval import Search, match_ranks
-from gaitformer.evaluation.verification import Comparisons
 
 CPU = torch.device("cpu")
 

@@ -27,7 +27,7 @@ def test_without_a_second_person_there_are_no_rates():
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_each_threshold_has_the_rates_that_it_states(scale, monkeypatch):
-    monkeypatch.setattr("gaitformer.evaluation.verification._BLOCK", 500)
+    monkeypatch.setattr("gaitformer.evaluation.distances._BLOCK", 500)
     conditions, views = ("nm-01", "nm-02", "nm-05", "cl-01"), ("000", "090")
     labels = [Label(str(s), c, v) for s in range(30) for c in conditions for v in views]
     subjects = torch.arange(30).repeat_interleave(8)

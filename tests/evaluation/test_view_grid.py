@@ -5,10 +5,8 @@ import torch
 
 from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
-from gaitformer.evaluation.distances import part_distances
-from gaitformer.evaluation.verification import Comparisons
-from gaitformer.evaluation.view_grid import score_views
-from gaitformer.evaluation.view_report import format_table, to_json
+from gaitformer.evaluation.cross_view import format_table, score_views, to_json
+from gaitformer.evaluation.distances import Comparisons, part_distances
 
 
 def labels(views=("000", "090"), conditions=("nm-01", "nm-05")):

@@ -12,7 +12,7 @@ from gaitformer.data.sampling import Sampling
 from gaitformer.data.walkers import film, synthetic_walk
 from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import read_embeddings
-from gaitformer.inference import stream
+from gaitformer.inference import embedding as stream
 from gaitformer.runs import load_run, weights_digest
 from tests.helpers import gaitformer, relative_error
 from tests.processes import ROOT

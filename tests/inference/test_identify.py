@@ -10,8 +10,7 @@ from gaitformer import load
 from gaitformer.data.sequence import Label
 from gaitformer.data.walkers import synthetic_walk
 from gaitformer.evaluation.embeddings_file import Embeddings
-from gaitformer.inference.calibration import Threshold, choose_threshold
-from gaitformer.inference.identify import Identification, rank_people
+from gaitformer.inference.identify import Identification, Threshold, choose_threshold, rank_people
 from tests.helpers import gaitformer
 from tests.processes import ROOT
 
@@ -119,7 +118,7 @@ def test_with_one_a_stranger_is_no_match(identify, place, tiny_run, capsys):
 
 
 def test_a_calibration_too_coarse_for_the_gallery_matches_nobody_unless_asked(identify, monkeypatch, capsys):
-    monkeypatch.setattr("gaitformer.inference.calibration.MAX_STRANGER_PERCENT", 1e-6)
+    monkeypatch.setattr("gaitformer.inference.identify.MAX_STRANGER_PERCENT", 1e-6)
     arguments = "bob.npy --gallery gallery.npz --calibration calibration.json"
     result = identify(arguments)
     assert (result["threshold"], result["probes"][0]["verdict"]) == (None, "ranked only")

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from gaitformer.ablation.grid import grid_names, read_grid
 from gaitformer.config.files import dump_config, load_config
 from gaitformer.errors import InputError
 from gaitformer.runs import load_run
+from gaitformer.training.ablation_grids import grid_names, read_grid
 from tests.helpers import gaitformer, run_cells_here, tiny_config
 from tests.processes import start_python
 
@@ -27,7 +27,7 @@ def command(tmp_path, walkers):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr("gaitformer.ablation.processes.run_cells", run_cells_here)
+    monkeypatch.setattr("gaitformer.training.ablation.run_cells", run_cells_here)
 
 
 def test_means_and_spreads_grow_with_the_seeds_and_nothing_runs_twice(command, tmp_path, in_process, capsys):

@@ -7,7 +7,7 @@ import torch
 from gaitformer.data.sampling import model_input
 from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
-from gaitformer.evaluation.embed import embed_sequences, plan_batches
+from gaitformer.inference.embedding import embed_sequences, plan_batches
 from gaitformer.training.starting import initial_model
 from tests.helpers import gaitformer, read_subjects, relative_error, tiny_config
 

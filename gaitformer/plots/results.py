@@ -8,8 +8,10 @@ from sklearn.manifold import TSNE
 
 from gaitformer.data.labels import people as named_people
 from gaitformer.errors import InputError
+from gaitformer.evaluation.cross_view import Cell, ViewGrid
 from gaitformer.evaluation.distances import part_distances
 from gaitformer.evaluation.embeddings_file import read_embeddings
+from gaitformer.evaluation.report import format_score, read_results
 from gaitformer.plots.figures import new_figure
 
 MAX_PEOPLE = 30
@@ -43,4 +45,41 @@ def tsne(paths: list[Path], people: int, seed: int) -> Figure:
         ]
         axes.set(title=str(path), xlabel="t-SNE 1", ylabel="t-SNE 2")
     figure.legend(handles, chosen, title="Subject", loc="outside right center", ncols=1 + (len(chosen) > 15))
+    return figure
+
+
+def _read_grids(path: Path) -> dict[str, ViewGrid]:
+    kinds = read_results(path).get("cells")
+    try:
+        grids = {
+            kind: ViewGrid({view: {x: Cell(**row[x]) for x in row} for view, row in cells.items()})
+            for kind, cells in (kinds or {}).items()
+            if cells
+        }
+    except (TypeError, AttributeError):
+        grids = {}
+    if not grids:
+        raise InputError(f"{path} has no scores by view; only the protocols casia-b and ou-mvlp give them")
+    return grids
+
+
+def views(path: Path) -> Figure:
+    grids = _read_grids(path)
+    names = sorted({x for grid in grids.values() for view, row in grid.cells.items() for x in (view, *row)})
+    side = 1.6 + 0.32 * len(names)
+    figure = new_figure(f"Rank-1 by view: {path}", 1 + side * len(grids), side + 0.7)
+    panels = figure.subplots(1, len(grids), squeeze=False)[0]
+    for axes, (kind, grid) in zip(panels, grids.items(), strict=True):
+        cells = [[grid.cells.get(probe, {}).get(gallery) for gallery in names] for probe in names]
+        scores = np.array([[cell and cell.rank1() for cell in row] for row in cells], float)
+        image = axes.imshow(scores, vmin=0, vmax=100)
+        for (row, column), score in np.ndenumerate(scores):
+            if np.isfinite(score):
+                colour = "white" if score < 60 else "black"
+                axes.text(column, row, f"{score:.0f}", ha="center", va="center", size="x-small", color=colour)
+        axes.set_xticks(range(len(names)), names, rotation=90)
+        axes.set_yticks(range(len(names)), names)
+        title = f"{kind}: {format_score(grid.score())} without the diagonal"
+        axes.set(title=title, xlabel="Gallery view (degrees)", ylabel="Probe view (degrees)")
+    figure.colorbar(image, ax=panels, label="Rank-1 (%)", shrink=0.8)
     return figure

@@ -1,1 +1,0 @@
-"""Trains and scores variants of one config over several seeds."""
