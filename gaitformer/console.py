@@ -4,10 +4,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from gaitformer.errors import GaitFormerError, Stopped, is_out_of_memory
 
 Item = TypeVar("Item")
 
@@ -37,10 +40,10 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
 
 @contextmanager
 def counting(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Show a count, whose end need not be known. It gives the function that sets it."""
+    """Show a progress bar, whose total need not be known. Yield the function that advances it by a count."""
     with _bar(total) as progress:
         task = progress.add_task(printable(description), total=total)
-        yield lambda count: progress.update(task, completed=count)
+        yield partial(progress.advance, task)
 
 
 def printable(text: str) -> str:
@@ -55,6 +58,27 @@ def printable_lines(text: str) -> str:
 def print_error(text: str) -> None:
     """On standard error."""
     print(printable_lines(text), file=sys.stderr)
+
+
+def exit_status(work: Callable[[], object]) -> int:
+    """Run a command's work. Turn an error that the user can act on into one line and an exit status."""
+    try:
+        work()
+    except Stopped as stop:
+        print_error(f"gaitformer: {stop}")
+        return stop.status
+    except (GaitFormerError, OSError) as error:
+        print_error(f"gaitformer: error: {error}")
+        return getattr(error, "status", 1)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print_error("gaitformer: error: out of memory; take fewer sequences or frames at a time")
+        return 1
+    except KeyboardInterrupt:
+        print_error("gaitformer: interrupted")
+        return 130
+    return 0
 
 
 def some(names: Sequence[str]) -> str:

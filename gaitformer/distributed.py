@@ -31,7 +31,7 @@ def join(device_name: str) -> Iterator[torch.device]:
     from gaitformer.console import console  # a training step needs torch alone
 
     device = pick_device(device_name)
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield device
         return
     if device.type == "cuda":

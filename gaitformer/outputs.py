@@ -10,7 +10,7 @@ import os
 import secrets
 import stat
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,9 @@ _MATPLOTLIB_STARTS = (b"\x89PNG", b"%PDF-1.4\n%\xac\xdc \xab\xba", b"<?xml")
 
 LOCK = ".lock"
 _UNFINISHED = ".gaitformer-{}.partial"
+
+
+PathLike = str | os.PathLike[str]
 
 
 class Kind(NamedTuple):
@@ -92,7 +95,7 @@ def _is_plot(path: Path) -> bool:
 EMBEDDINGS = Kind("an embeddings file of `embed` or `eval`", _is_embeddings)
 SCORES_JSON = Kind("a JSON result of `eval` or `score`", json_with("protocol"))
 SCORES_CSV = Kind("a CSV result of `eval` or `score`", _csv_with("protocol", "sampling", "test_subjects"))
-SUBMISSION = Kind("a GREW submission", lambda path: _zip_members(path) == {SUBMISSION_TABLE})
+SUBMISSION = Kind("a submission of `eval` or `score`", lambda path: _zip_members(path) == {SUBMISSION_TABLE})
 ANSWERS = Kind("a result of `identify`", json_with("probes", "gallery", "threshold"))
 COMPLEXITY = Kind("a result of `complexity`", json_with("counts", "models"))
 ABLATION_JSON = Kind("a JSON result of `ablate`", json_with("config", "rank1"))
@@ -102,11 +105,11 @@ MODEL = Kind("a model that `export` wrote", _is_exported_model)
 PLOT = Kind("a figure that `plot` drew", _is_plot)
 
 
-def check_outputs(outputs: dict[Kind, Path | None], inputs: Iterable[Path | None] = ()) -> None:
+def check_outputs(outputs: Mapping[Kind, PathLike | None], inputs: Iterable[PathLike | None] = ()) -> None:
     """Refuse, before the work, what could not or must not be written after it. None is an unused option."""
-    taken = {_identity(path): "one of the inputs, so it is not overwritten" for path in inputs if path}
-    for kind, path in outputs.items():
-        if path and not _is_stream(path):
+    taken = {_identity(Path(x)): "one of the inputs, so it is not overwritten" for x in inputs if x}
+    for kind, given in outputs.items():
+        if given and not ((path := Path(given)).is_fifo() or path.is_char_device()):
             if problem := taken.get(identity := _identity(path)):
                 raise InputError(f"{path} is {problem}; each result needs a file of its own")
             taken[identity] = "named for two results"
@@ -114,21 +117,17 @@ def check_outputs(outputs: dict[Kind, Path | None], inputs: Iterable[Path | None
 
 
 @contextmanager
-def writing(path: Path, kind: Kind) -> Iterator[IO[bytes]]:
+def writing(path: PathLike, kind: Kind) -> Iterator[IO[bytes]]:
     """The file to write an output into. It appears at `path` whole, or not at all."""
     check_outputs({kind: path})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(path)) as file:
         yield file
 
 
-def write_output(path: Path, kind: Kind, content: bytes) -> None:
+def write_output(path: PathLike, kind: Kind, content: bytes) -> None:
     with writing(path, kind) as file:
         file.write(content)
-
-
-def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device()
 
 
 def _identity(path: Path) -> object:

@@ -33,6 +33,7 @@ KINDS = {
     "sampler": Kind("gaitformer.data.sampling", "frames period"),
     "optimizer": Kind("gaitformer.training.optimizers", "model params lr"),
     "schedule": Kind("gaitformer.training.optimizers", "step steps lr"),
+    "dataset": Kind("gaitformer.datasets"),
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
 plugins: list[str] = []  # what `load_plugin` has loaded, for other processes to load too

@@ -1,6 +1,7 @@
 """Each function imports what it needs, so that the kernel tests run with torch, triton and pytest alone."""
 
 import re
+from functools import partial
 
 TINY_SETTINGS = {
     "steps": "4",
@@ -60,6 +61,8 @@ def relative_error(got, expected):
     return ((got - expected).norm() / expected.norm()).item()
 
 
-def run_cells_here(cells, commands, main, jobs):
+def run_cells_here(cells, work, jobs):
     """An ablation's runs without a process for each, which takes longer to start than a tiny run lasts."""
-    return [cell for cell in cells if any(map(main, commands(cell, 0)))]
+    from gaitformer.console import exit_status
+
+    return [cell for cell in cells if exit_status(partial(work, cell, 0))]

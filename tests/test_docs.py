@@ -73,7 +73,7 @@ def stock(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         short = {"steps": "2", "split.train": "001-008"}
-        patch.setattr("gaitformer.cli.demo.load_config", lambda name, _: load_config(name, short))
+        patch.setattr("gaitformer.training.demo.load_config", lambda name, _: load_config(name, short))
         for line in (
             "gaitformer demo --out runs/demo",
             "gaitformer train --config casiab-small --data data/casia-b --out runs/small",

@@ -1,6 +1,6 @@
-"""Embed walks, folders of them or whole datasets into one .npz file.
+"""Embed walks, folders of them or whole data sets into one .npz file.
 
-A PATH is a walk's folder of frames or its one file, or a folder, archive or store of many. A sequence that
+A PATH is one walk (a folder of frames, or one file), or a folder, archive or store of many. A walk that
 cannot be read is named and skipped, and the exit status is then 3.
 
 example:
@@ -10,12 +10,16 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import add_embedding, add_merge_people, add_path, add_run, add_subject_level
-from gaitformer.cli.using import check_any_exists, fail_if_skipped, load_recognizer, name_people
+from gaitformer.cli.options import (
+    add_embedding,
+    add_merge_people,
+    add_path,
+    add_run,
+    add_subject_level,
+    options,
+)
+from gaitformer.cli.using import LOAD_OPTIONS, fail_if_skipped, load_recognizer, name_people
 from gaitformer.console import console, printable
-from gaitformer.errors import InputError
-from gaitformer.outputs import EMBEDDINGS, check_outputs
-from gaitformer.run_folder import check_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,21 +33,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if args.out.suffix.lower() != ".npz":
-        raise InputError(f"--out must end in .npz, got {args.out}")
-    check_run(args.run)
-    check_any_exists(args.paths)
-    check_outputs({EMBEDDINGS: args.out}, args.paths)
+    model = load_recognizer(args, args.paths)
 
-    from gaitformer.data.labels import people
-    from gaitformer.evaluation.embeddings_file import write_embeddings
+    from gaitformer.data.sequence import people
     from gaitformer.inference.identify import too_short
 
-    model = load_recognizer(args)
-    embeddings, skipped = model.embed_labelled(
-        args.paths, subject_level=args.subject_level, merge_people=args.merge_people
-    )
-    write_embeddings(args.out, embeddings)
+    embeddings, skipped = model.embed_labelled(args.paths, **options(args, "paths", *LOAD_OPTIONS))
     labels = embeddings.labels
     unlabelled = sum(not label.subject for label in labels)
     console.print(
@@ -52,12 +47,9 @@ def run(args: Namespace) -> None:
         + "."
     )
     if embeddings.trained_on:
-        console.print(
-            f"The run was trained on {name_people(embeddings.trained_on)}; `score` leaves them out."
-        )
+        console.print(f"The run was trained on {name_people(embeddings.trained_on)}; `score` omits them.")
     flags = too_short(embeddings, model.config.model.period)
     if short := [label.path for label, flag in zip(labels, flags, strict=True) if flag]:
-        console.print(
-            f"Too short to show a step, but embedded: {len(short):,}, such as {printable(short[0])}"
-        )
+        example = printable(short[0])
+        console.print(f"Too short to show a step, but embedded: {len(short):,}, such as {example}")
     fail_if_skipped(skipped)

@@ -10,9 +10,9 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+import gaitformer
 from gaitformer.cli.options import add_run
 from gaitformer.console import console
-from gaitformer.outputs import MODEL, check_outputs
 from gaitformer.run_folder import check_run
 
 
@@ -23,11 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     check_run(args.run)
-    check_outputs({MODEL: args.file})
-
-    from gaitformer.inference.recognizer import load
-
-    model = load(args.run, device="cpu")
+    model = gaitformer.load(args.run, device="cpu")
     error = model.export(args.file)
     console.print(
         f"Wrote {args.file} ({args.file.stat().st_size / 1e6:.1f} MB). In onnxruntime it agrees with PyTorch "

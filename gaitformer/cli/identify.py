@@ -13,18 +13,18 @@ from pathlib import Path
 
 from gaitformer.cli.options import (
     add_embedding,
+    add_json,
     add_merge_people,
     add_path,
     add_run,
     add_subject_level,
     check_exists,
+    options,
     positive,
 )
-from gaitformer.cli.using import check_any_exists, fail_if_skipped, load_recognizer, name_people
+from gaitformer.cli.using import LOAD_OPTIONS, fail_if_skipped, load_recognizer, name_people
 from gaitformer.console import console
 from gaitformer.errors import InputError
-from gaitformer.outputs import ANSWERS, check_outputs
-from gaitformer.run_folder import check_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="PATH",
-        help="a folder for each person, or a .npz of `embed`; repeat it to search several",
+        help="a folder of people, a store or a file that `embed` wrote; may be repeated",
     )
     add_subject_level(parser, "each gallery", least=0)
     add_merge_people(parser)
@@ -45,35 +45,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--far",
         type=float,
         metavar="PERCENT",
-        help="one of its false-accept rates (default: by the gallery's size)",
+        help="one of the calibration's false-accept rates (default: the gallery's size decides)",
     )
     parser.add_argument("--top", type=positive, default=5, metavar="N", help="people to list (default: 5)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the answers here")
+    add_json(parser)
     add_path(parser)
     add_embedding(parser)
 
 
 def run(args: Namespace) -> None:
     if args.far is not None and not args.calibration:
-        raise InputError("a false-accept rate needs a calibration")
-    check_run(args.run)
-    check_any_exists(args.probes)
+        raise InputError("--far needs a calibration: give --calibration")
     check_exists(*args.gallery, args.calibration)
-    check_outputs({ANSWERS: args.json}, [*args.probes, *args.gallery, args.calibration])
-
-    from gaitformer.evaluation.report import write_results
-
-    model = load_recognizer(args)
-    found = model.identify(
-        args.probes,
-        [[path] for path in args.gallery],
-        top=args.top,
-        calibration=args.calibration,
-        far=args.far,
-        subject_level=args.subject_level,
-        merge_people=args.merge_people,
-    )
-    if args.json:
-        write_results(args.json, ANSWERS, model.origin._asdict() | found.to_json())
+    model, galleries = load_recognizer(args, args.probes), [[path] for path in args.gallery]
+    found = model.identify(gallery=galleries, **options(args, "gallery", *LOAD_OPTIONS))
     console.print(f"Gallery: {name_people(found.people)}.\n\n{found}")
     fail_if_skipped(found.skipped)

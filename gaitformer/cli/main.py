@@ -5,7 +5,7 @@ The commands import torch only when they run, so that help and usage errors come
 
 import io
 import sys
-from argparse import Namespace, RawDescriptionHelpFormatter
+from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
 from gaitformer.cli import (
@@ -24,8 +24,7 @@ from gaitformer.cli import (
 from gaitformer.cli.options import Parser
 from gaitformer.cli.streams import outliving_the_terminal
 from gaitformer.config.settings import unknown_setting
-from gaitformer.console import print_error
-from gaitformer.errors import GaitFormerError, Stopped, is_out_of_memory
+from gaitformer.console import exit_status, print_error
 
 _COMMANDS = {
     "demo": demo,
@@ -72,28 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     with outliving_the_terminal() as output:
-        status = _run(args)
+        status = exit_status(lambda: _COMMANDS[args.command].run(args))
         if output.error and not isinstance(output.error, BrokenPipeError):
             print_error(f"gaitformer: error: standard output was lost ({output.error})")
             return status or 1
     return status
-
-
-def _run(args: Namespace) -> int:
-    try:
-        _COMMANDS[args.command].run(args)
-    except Stopped as stop:
-        print_error(f"gaitformer: {stop}")
-        return stop.status
-    except (GaitFormerError, OSError) as error:
-        print_error(f"gaitformer: error: {error}")
-        return getattr(error, "status", 1)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        print_error("gaitformer: error: out of memory; take fewer sequences or frames at a time")
-        return 1
-    except KeyboardInterrupt:
-        print_error("gaitformer: interrupted")
-        return 130
-    return 0

@@ -4,10 +4,10 @@ import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gaitformer.config.settings import describe_settings
-from gaitformer.config.split import DATASETS, subject_numbers
+from gaitformer.config.split import subject_numbers
 from gaitformer.console import printable
 from gaitformer.errors import InputError
 
@@ -53,9 +53,7 @@ def add_subject_level(parser: ArgumentParser, within: str, least: int = 1) -> No
 
 
 def add_merge_people(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--merge-people", action="store_true", help="a name that several paths hold is one person"
-    )
+    parser.add_argument("--merge-people", action="store_true", help="a name in several paths is one person")
 
 
 def add_other_people(parser: ArgumentParser, whose: str) -> None:
@@ -78,16 +76,14 @@ def add_data_and_path(parser: ArgumentParser) -> None:
         type=Path,
         required=True,
         metavar="PATH",
-        help="a store that `gaitformer prepare` wrote, or a source that it takes",
+        help="a store that `gaitformer prepare` wrote, or a folder or archive of silhouettes",
     )
     add_subject_level(parser, "the data")
     add_path(parser)
 
 
 def add_path(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--fused", action="store_true", help="run the fused operations in place of the reference"
-    )
+    parser.add_argument("--fused", action="store_true", help="use the fused operations, which are faster")
     add_device(parser)
 
 
@@ -96,7 +92,7 @@ def add_run(parser: ArgumentParser) -> None:
 
 
 def add_embedding(parser: ArgumentParser) -> None:
-    parser.add_argument("--all-frames", action="store_true", help="take every frame, not a sample")
+    parser.add_argument("--all-frames", action="store_true", help="use every frame of a walk, not a sample")
     parser.add_argument(
         "--batch-size",
         type=positive,
@@ -114,9 +110,9 @@ def add_embedding(parser: ArgumentParser) -> None:
 def add_dataset(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dataset",
-        choices=["auto", *DATASETS],
         default="auto",
-        help="default: recognised from the folders' names",
+        metavar="NAME",
+        help="such as casia-b, or custom for your own folders (default: recognised from the folder names)",
     )
 
 
@@ -127,6 +123,22 @@ def add_partition(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="JSON or CSV that lists the training and the test subjects",
     )
+
+
+def add_scoring(parser: ArgumentParser) -> None:
+    """The options that `eval` and `score` share."""
+    add_partition(parser)
+    parser.add_argument("--subjects", type=ranges, metavar="RANGES", help="test on these, such as 075-100")
+    add_other_people(parser, "the model")
+    add_json(parser)
+    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the results as CSV")
+    parser.add_argument(
+        "--submission", type=Path, metavar="FILE.zip", help="write the file for GREW's server"
+    )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
 
 
 def add_settings(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:
@@ -145,6 +157,11 @@ def given_settings(args: Namespace) -> dict[str, str]:
     if given.keys() & {"split.partition", "split.test_share", "split.seed"}:  # they replace the file's split
         given = dict.fromkeys(["split.partition", "split.train", "split.test"], "") | given
     return given
+
+
+def options(args: Namespace, *without: str) -> dict[str, Any]:
+    """The parsed options, as keyword arguments for the command's library function."""
+    return {name: x for name, x in vars(args).items() if name not in ("command", "plugin", *without)}
 
 
 def check_exists(*paths: Path | None) -> None:

@@ -2,16 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
+from gaitformer import registry
 from gaitformer.config.limits import require
 from gaitformer.errors import InputError
 
-DATASETS = ("casia-b", "ou-mvlp", "grew", "gait3d", "custom")
-
 
 def subject_numbers(ranges: str) -> set[int]:
-    """'001-003,7' -> {1, 2, 3, 7}."""
+    """Read ranges of subject numbers: '001-003,7' gives {1, 2, 3, 7}."""
     numbers: set[int] = set()
     for part in ranges.split(","):
         match = re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", part)
@@ -24,10 +23,10 @@ def subject_numbers(ranges: str) -> set[int]:
 
 @dataclass(frozen=True)
 class SplitConfig:
-    """Who is trained on, and who is tested. By default that is the store's split, or the dataset's own.
+    """Who is trained on, and who is tested. By default the store's split applies, or the data set's.
 
     Args:
-        dataset: The dataset, which decides the layout and the protocol. auto recognises it.
+        dataset: The data set's name, which decides the layout and the protocol. auto recognises it.
         train: Subject numbers to train on, such as 001-062.
         test: Subject numbers to evaluate on.
         partition: A JSON or CSV file that lists the training and the test subjects.
@@ -37,7 +36,7 @@ class SplitConfig:
 
     DEFAULT_TEST_SHARE: ClassVar[float] = 0.3
 
-    dataset: Literal["auto", "casia-b", "ou-mvlp", "grew", "gait3d", "custom"] = "auto"
+    dataset: str = "auto"
     train: str = ""
     test: str = ""
     partition: str = ""
@@ -45,6 +44,8 @@ class SplitConfig:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        if self.dataset != "auto":
+            registry.lookup("dataset", self.dataset)
         train, test = (subject_numbers(side) if side else set() for side in (self.train, self.test))
         if shared := train & test:
             raise InputError(

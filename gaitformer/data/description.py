@@ -1,163 +1,169 @@
-"""The public datasets' layouts: whether a tree is one of them, and the labels of its sequences.
+"""`Dataset` describes a data set: its folder layout, split, protocol and quirks.
 
-Patterns match the end of a path, so wrapping and doubled folders do no harm. A dataset has the same labels as
-downloaded and as a pickle tree.
+The built-in descriptions are in `gaitformer.datasets`. All other code reaches them, and a user's, through the
+registry, and never tests a data set's name.
 """
 
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Hashable, Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gaitformer import registry
+from gaitformer.config.split import subject_numbers
 from gaitformer.data.sequence import Label
+from gaitformer.errors import InputError
 
-# GREW's sequences without a known person
-PROBE, DISTRACTOR = "probe", "distractor"
-TRAIN_SUFFIX = "train"  # its training ids collide with its test ids, but are other people
-CASIA_B_SUBJECTS, OU_MVLP_SUBJECTS = 124, 10_307
-OTHER_MODALITIES = frozenset({"2D_Poses", "3D_Poses", "3D_SMPLs", "3D_Meshes"})  # in Gait3D's download
+Sides = tuple[Iterable[object], Iterable[object]]  # the training and the test subjects, as names or numbers
 
-
-class Layout(NamedTuple):
-    title: str
-    expected: str
-    signature: str  # what no other dataset has
-    patterns: dict[str, tuple[str, str, str]]  # each with its subject, condition and view
-    has: Callable[[Label], bool]  # whether the dataset has such a subject, condition and view
+_SAMPLED_PATHS = 5000
 
 
-def _in_casia_b(label: Label) -> bool:
-    return (
-        1 <= int(label.subject) <= CASIA_B_SUBJECTS
-        and re.fullmatch("nm-0[1-6]|(bg|cl)-0[12]", label.condition) is not None
-        and _is_angle(label.view, range(0, 181, 18))
-    )
+class Dataset:
+    r"""Describes a data set. Subclass it, set the attributes that you need, and register the class.
+
+    Attributes:
+        title: Its name in messages. By default, the name that it is registered under.
+        layout: One or more regular expressions for the end of a sequence's path, without a file suffix. The
+            named groups `subject`, `condition` and `view` give the labels; only `subject` is required.
+        example: The layout in words, for error messages.
+        signature: A regular expression for paths that no other data set has. By default, the layout.
+        protocol: How the test subjects are scored: a `CrossView`, or by default `Retrieval()`.
+        ranges: The official split as ranges of subject numbers, such as ("001-074", "075-124").
+        needs_partition: Whether the official split is a file, which the user gives with --partition.
+        published: True for a public benchmark. Its frames get OpenGait's alignment and no clean-up, and its
+            subjects count as other people than those of any other benchmark.
+        same_people_as: The name of another benchmark that was recorded with the same subjects.
+        align_images: Whether to align image files even if they have the size of aligned frames.
+        file: A regular expression for the name of the silhouettes' file, where a sequence has several.
+        ignored_folders: The names of folders that hold no silhouettes, such as poses.
+
+    Example:
+        @gaitformer.register("dataset", "corridor")
+        class Corridor(gaitformer.Dataset):
+            layout = r"(?P<subject>\d+)/(?P<condition>slow|fast)/cam(?P<view>\d)"
+            ranges = "1-40", "41-60"
+            protocol = gaitformer.CrossView(gallery="slow", probes={"Fast": "fast"})
+    """
+
+    title = example = signature = same_people_as = file = ""
+    layout: str | tuple[str, ...] = ()
+    protocol: Any = None
+    ranges: tuple[str, str] | None = None
+    needs_partition = published = align_images = False
+    ignored_folders: tuple[str, ...] = ()
+
+    def __init__(self, name: str) -> None:
+        layouts = [self.layout] if isinstance(self.layout, str) else self.layout
+        self.name, self.title, self.example = name, self.title or name, self.example or " or ".join(layouts)
+        self._patterns = list(map(_at_the_end, layouts))
+        self._signatures = [_at_the_end(self.signature)] if self.signature else self._patterns
+        if not all("subject" in pattern.groupindex for pattern in self._patterns):
+            raise InputError(f"the layout of the data set {name} needs a group (?P<subject>...)")
+
+    def labels(self, paths: list[str]) -> list[Label | None]:
+        """Label each sequence by its path. A path outside the layout gets None."""
+
+        def label(match: re.Match[str]) -> Label:
+            groups = {"condition": "", "view": ""} | match.groupdict("")
+            return Label(groups["subject"], groups["condition"].lower(), groups["view"], match.string)
+
+        return [label(match) if match else None for match in map(self._match, paths)]
+
+    def contains(self, label: Label) -> bool:
+        """Whether the data set has this subject, condition and view. Look-alikes are told apart by this."""
+        return True
+
+    def identity(self, label: Label) -> Hashable:
+        """What makes a sequence unique. Two sequences with one identity are refused as duplicates."""
+        return label[:3] if self.layout else label.path
+
+    def split(self, subjects: set[str]) -> Sides | None:
+        """The official (training, test) subjects, given the names found in the data. None if there are none.
+
+        Without an official split, a seeded share of the subjects is tested.
+        """
+        return self.ranges and (subject_numbers(self.ranges[0]), subject_numbers(self.ranges[1]))
+
+    @property
+    def has_official_split(self) -> bool:
+        return self.needs_partition or self.split(set()) is not None
+
+    def has_signature(self, path: str) -> bool:
+        return any(pattern.search(path) for pattern in self._signatures)
+
+    def root_of(self, path: str) -> str:
+        """The folder that holds the copy of the data set in which the sequence at `path` lies."""
+        match = self._match(path)
+        assert match is not None
+        above, first = path[: match.start()], match[0].lstrip("/").partition("/")[0]
+        return above.removesuffix(f"/{first}")  # unpacking often doubles a folder, as in 001/001
+
+    def _match(self, path: str) -> re.Match[str] | None:
+        return next(filter(None, (pattern.search(path) for pattern in self._patterns)), None)
 
 
-def _in_ou_mvlp(label: Label) -> bool:
-    return 1 <= int(label.subject) <= OU_MVLP_SUBJECTS and any(
-        _is_angle(label.view, range(first, first + 91, 15)) for first in (0, 180)
-    )
-
-
-def _in_grew(label: Label) -> bool:
-    """A test subject has two gallery sequences."""
-    return label.subject in (PROBE, DISTRACTOR) or (
-        re.fullmatch(rf"\d{{5}}({TRAIN_SUFFIX})?", label.subject) is not None
-        and label.condition in ("", "00", "01", "02")
-    )
-
-
-def _in_gait3d(label: Label) -> bool:
-    return re.fullmatch(r"[0-3]\d{3}-camid\d+_videoid\d+-seq\d+", label.key) is not None
-
-
-def _is_angle(view: str, angles: range) -> bool:
-    return view.isdecimal() and int(view) in angles
-
-
-_NAME, _TREE = "([^/]+)", ("{0}", "{1}", "{2}")
-LAYOUTS = {
-    "casia-b": Layout(
-        "CASIA-B",
-        "<subject>/<condition>/<view>, such as 001/nm-01/090",
-        rf"\d+/(nm|bg|cl)-\d\d/{_NAME}",
-        {rf"(\d+)/{_NAME}/{_NAME}": _TREE},
-        _in_casia_b,
-    ),
-    "ou-mvlp": Layout(
-        "OU-MVLP",
-        "Silhouette_000-00/00001, or 00001/00/000 as pickles",
-        r"Silhouette_\d{3}-0[01]/\d+|\d{5}/0[01]/\d{3}",
-        {r"Silhouette_(\d{3})-(0[01])/(\d+)": ("{2}", "{1}", "{0}"), r"(\d+)/(0[01])/(\d{3})": _TREE},
-        _in_ou_mvlp,
-    ),
-    "grew": Layout(
-        "GREW",
-        "train/00001/<sequence> and test/gallery/00001/<sequence>, or 00001train/00/<sequence> as pickles",
-        rf"train/\d{{5}}/{_NAME}|test/gallery/\d+/{_NAME}|(test/probe|probe/03|\d+train/00)/{_NAME}",
-        {
-            rf"train/(\d+)/{_NAME}": ("{0}" + TRAIN_SUFFIX, "00", "{1}"),
-            rf"gallery/(\d+)/{_NAME}": ("{0}", "", "{1}"),
-            rf"probe/(?:03/)?{_NAME}": (PROBE, "03", "{0}"),
-            rf"distractors?/(?:[^/]+/)*{_NAME}": (DISTRACTOR, "04", "{0}"),
-            rf"(\d+{TRAIN_SUFFIX})/(00)/{_NAME}": _TREE,
-            rf"(\d+)/(0[12])/{_NAME}": _TREE,
-        },
-        _in_grew,
-    ),
-    "gait3d": Layout(
-        "Gait3D",
-        "<subject>/<camera and video>/<sequence>, such as 0000/camid0_videoid2/seq0",
-        r"\d+/camid\d+_videoid\d+/seq\d+",
-        {rf"(\d+)/{_NAME}/{_NAME}": _TREE},
-        _in_gait3d,
-    ),
-    "custom": Layout(
-        "own data", "<subject>/.../<frames>, such as alice/walk1/0001.png", "(?!)", {}, lambda _: False
-    ),
-}
-
-
-class Recognition(NamedTuple):
-    dataset: str
-    resembles: str | None = None  # a dataset that own data is laid out like
-    misfit: str = ""  # a path that this dataset does not have
-
-
-@cache
-def _tail(pattern: str) -> re.Pattern[str]:
+def _at_the_end(pattern: str) -> re.Pattern[str]:
+    """Only the end of a path must match, so extra folders around a data set do no harm."""
     return re.compile(rf"(?:^|/)(?:{pattern})$", re.IGNORECASE)
 
 
-def _match(dataset: str, path: str) -> tuple[re.Match[str], Label] | None:
-    for pattern, fields in LAYOUTS[dataset].patterns.items():
-        if match := _tail(pattern).search(path):
-            subject, condition, view = (field.format(*match.groups()) for field in fields)
-            return match, Label(subject, condition.lower(), view, path)
-    return None
+@registry.register("dataset", "custom")
+class OwnData(Dataset):
+    """Any folder with a subfolder for each person. `gaitformer.data.labels` works out its labels."""
+
+    title = "own data"
+    example = "<subject>/.../<frames>, such as alice/walk1/0001.png"
 
 
-def label_as(dataset: str, paths: list[str]) -> list[Label | None]:
-    """None for a path outside the dataset's layout."""
-    labels: list[Label | None] = []
-    count: Counter[str] = Counter()
-    for path in paths:
-        label = found[1] if (found := _match(dataset, path)) else None
-        if label and not label.condition:  # as downloaded, GREW's gallery sequences have only names
-            count[label.subject] += 1
-            label = label._replace(condition=f"{count[label.subject]:02d}")
-        labels.append(label)
-    return labels
+def dataset_named(name: str = "auto") -> Dataset:
+    """Look up a registered data set. "auto", which means that none has been recognised, gives own data."""
+    name = "custom" if name == "auto" else name
+    return _describe(name, registry.lookup("dataset", name))
 
 
-def recognise(paths: list[str], prefer: str | None = None) -> Recognition:
-    """A dataset that has every path's subject, condition and view, or else custom.
+@cache
+def _describe(name: str, description: Any) -> Dataset:
+    if not (isinstance(description, type) and issubclass(description, Dataset)):
+        raise InputError(f"the data set {name} must be a subclass of gaitformer.Dataset")
+    return description(name)
 
-    Some path must also bear the dataset's signature, unless it is the one to `prefer`.
+
+def all_datasets() -> list[Dataset]:
+    return list(map(dataset_named, registry.names("dataset")))
+
+
+def population(name: str) -> str | None:
+    """The benchmark whose subjects the data set `name` holds. None if it could hold anyone."""
+    dataset = dataset_named(name if name in registry.names("dataset") else "auto")
+    return (dataset.same_people_as or name) if dataset.published else None
+
+
+class Recognition(NamedTuple):
+    dataset: Dataset
+    resembles: Dataset | None = None  # for own data: a data set that it is laid out like
+    misfit: str = ""  # a path that rules that data set out
+
+
+def recognise(paths: list[str], prefer: str = "auto") -> Recognition:
+    """Find the data set that contains every one of these sequence paths. If none does, they are own data.
+
+    The data set to `prefer` is tried first. Any other must also have its signature in some path.
     """
-    sample, own = paths[:: max(1, len(paths) // 5000)], Recognition("custom")
-    signed = {name: sum(map(bool, map(_tail(x.signature).search, sample))) for name, x in LAYOUTS.items()}
-    for name in sorted(LAYOUTS, key=signed.__getitem__, reverse=True):
-        if paths and (signed[name] or name == prefer != "custom"):
-            labelled = zip(paths, label_as(name, paths), strict=True)
-            misfit = next((path for path, x in labelled if not (x and LAYOUTS[name].has(x))), None)
+    preferred, sample = dataset_named(prefer), paths[:: max(1, len(paths) // _SAMPLED_PATHS)]
+    own = Recognition(dataset_named() if preferred.layout else preferred)
+    signed = {x: sum(map(x.has_signature, sample)) for x in all_datasets() if x.layout}
+    for dataset in sorted(signed, key=lambda x: (x is not preferred, -signed[x])):
+        if paths and (signed[dataset] or dataset is preferred):
+            labelled = zip(paths, dataset.labels(paths), strict=True)
+            misfit = next((path for path, x in labelled if not (x and dataset.contains(x))), None)
             if misfit is None:
-                return Recognition(name)
-            if 2 * signed[name] > len(sample) and not own.resembles:
-                own = Recognition("custom", name, misfit)
+                return Recognition(dataset)
+            if 2 * signed[dataset] > len(sample) and not own.resembles:
+                own = Recognition(own.dataset, dataset, misfit)
     return own
 
 
 def is_sequence_folder(path: str) -> bool:
-    """Whether a public dataset has one sequence at a path that ends so."""
-    return any(_tail(layout.signature).search(path) for layout in LAYOUTS.values())
-
-
-def dataset_root(dataset: str, path: str) -> str:
-    """The folder that holds the copy of the dataset to which the sequence at `path` belongs."""
-    found = _match(dataset, path)
-    assert found is not None
-    above, first = path[: found[0].start()], found[0][0].lstrip("/").partition("/")[0]
-    return above.removesuffix(f"/{first}")
+    """Whether some data set keeps one sequence in a folder like this, rather than one in each entry of it."""
+    return any(x.has_signature(path) and not x.has_signature(f"{path}/entry") for x in all_datasets())

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gaitformer.data.archives import Archives, Member, under
+from gaitformer.data.description import is_sequence_folder
 from gaitformer.data.reading import SPARE
 from gaitformer.data.sequence import Parts, clean_name
 from gaitformer.data.walk_files import File, archive_stem, is_data, is_stray, list_files, on_disk
 
 _SPARE_FOLDER = "spare folder"
-_PART_OF_A_LAYOUT = re.compile(r"train|test|gallery|probe|Silhouette_\d+-\d+|\d{3}")
+_PART_OF_A_LAYOUT = re.compile(r"train|test|gallery|probe|\d{3}")
 
 Dropper = Callable[[str, str, Parts], None]  # hears what is left out, why, and where it is
 
@@ -117,9 +118,12 @@ def _on_disk(folder: Path, links: int, name: str) -> Entry:
 def _unwrap(members: list[Member]) -> list[Member]:
     """Archiving a dataset's folder puts everything under that folder's name."""
     tops = {parts[0] for parts, file in members if file}
-    wrapped = len(tops) == 1 and any(len(parts) > 2 for parts, file in members if file)
-    wrapped = wrapped and not _PART_OF_A_LAYOUT.fullmatch(min(tops))
-    return [(parts[parts[0] in tops and len(parts) > 1 :], x) for parts, x in members] if wrapped else members
+    folder = next((parts[:-1] for parts, file in members if file and len(parts) > 2), None)
+    if len(tops) > 1 or not folder or _PART_OF_A_LAYOUT.fullmatch(folder[0]):
+        return members
+    if is_sequence_folder("/".join(folder)) and not is_sequence_folder("/".join(folder[1:])):
+        return members  # the top folder holds one of the labels
+    return [(parts[parts[0] in tops and len(parts) > 1 :], x) for parts, x in members]
 
 
 def _group(members: list[Member], drop: Dropper) -> Iterator[Folder]:

@@ -1,109 +1,233 @@
-"""Whatever a user names for embedding: single walks, folders of them, archives and stores, or arrays.
+"""Turns what a user gives to `embed` and `identify` into labelled walks: paths of any kind, and arrays.
 
-A walk is read when it is asked for, and one that cannot be read spoils no other.
+Paths are searched by `scan` and labelled by `label_tree`, as for training. This module adds what is needed
+when there are several: they may be parts of one tree of people (people/ann people/bo), or separate trees
+(north south). A walk is read only when it is asked for, so a bad one spoils no other.
 """
 
 import os
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gaitformer.console import some
 from gaitformer.data.archives import Archives
-from gaitformer.data.description import dataset_root, recognise
-from gaitformer.data.labels import (
-    Labelling,
-    Naming,
-    Tree,
-    UnclearSubjects,
-    could_be_people,
-    is_person,
-    label_tree,
-)
-from gaitformer.data.reading import Reading, read_array, read_files, usable
+from gaitformer.data.description import Dataset, recognise
+from gaitformer.data.labels import Labelling, Naming, Tree, UnclearSubjects, could_be_people, label_tree
+from gaitformer.data.reading import Reading, read_array, usable
 from gaitformer.data.scan import Found, describe_copies, links, scan, told_apart
-from gaitformer.data.sequence import Drop, Label, Sequence, clean_name, subject_id
-from gaitformer.data.source import describe_drops, method_for
+from gaitformer.data.sequence import Drop, Label, Sequence, clean_name, is_person, subject_id
+from gaitformer.data.source import describe_drops
 from gaitformer.data.store import Store, is_store
 from gaitformer.errors import InputError
 
 
-class Walk(NamedTuple):
+class Item(NamedTuple):
+    """One walk to embed."""
+
+    label: Label  # its path is as the user would type it
+    read: Callable[[], Reading]  # gives at least one frame, or raises InputError or OSError
+    identity: Hashable  # equal for a walk that was given twice
+    dataset: str = "auto"
+    origin: str = ""  # the absolute path of the tree or store within which a subject's name is unique
+
+
+class _Walk(NamedTuple):
     found: Found
     shown: Path  # its folder of frames, or its file, as the user would type it
     place: Path  # absolute, and without a file's suffix
 
 
-class Given(NamedTuple):
+class _Given(NamedTuple):
+    """One path that the user gave, with the walks in it."""
+
     path: Path  # absolute
-    where: str
-    walks: list[Walk]
+    where: str  # as it was typed
+    walks: list[_Walk]
 
     @property
     def is_one_walk(self) -> bool:
         return len(self.walks) == 1 and self.walks[0].place == self.path
 
 
-class Labelled(NamedTuple):
-    origin: str  # the absolute path of the folder within which each name is one person
-    walks: list[Walk]
-    labelling: Labelling
+@dataclass
+class Inputs:
+    """Collects the walks to embed. Call `add` for each group of inputs that is labelled together."""
+
+    archives: Archives
+    naming: Naming
+    needs_subjects: bool = True  # False for probes and for bare embeddings
+    is_gallery: bool = False  # in doubt, take each of several paths for a folder of people
+    items: list[Item] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # what could not be used, each with its cause
+    notes: list[str] = field(default_factory=list)  # what was passed over without losing a walk
+    _positions: "count[int]" = field(default_factory=count)
+
+    def add(self, given: list[Any]) -> None:
+        """Add paths, results of `read_sequence`, and masks [T, height, width], in the order given."""
+        for are_paths, group in groupby(given, is_path):
+            numbered = [(next(self._positions), x) for x in group]
+            if are_paths:
+                self._add_paths([Path(path) for _, path in numbered])
+            else:
+                self.items += [_from_memory(walk, f"sequence {position}") for position, walk in numbered]
+
+    def _add_paths(self, paths: list[Path]) -> None:
+        sources: list[Store | _Given] = []
+        for path in paths:
+            try:
+                sources.append(Store(path) if is_store(path) else self._search(path))
+            except (InputError, OSError) as error:
+                self.skipped.append(str(error))
+        trees = [source for source in sources if isinstance(source, _Given) and source.walks]
+        items = self._label(trees) if trees else {}
+        for source in sources:
+            if isinstance(source, _Given):
+                self.items += [items[walk.shown] for walk in source.walks if walk.shown in items]
+            else:
+                self.notes += source.settle_subjects(self.naming.subject_level) if self.needs_subjects else []
+                self.items += _from_store(source)
+
+    def _search(self, path: Path) -> _Given:
+        result, place = scan(path, self.archives, self.naming.subject_level), absolute(path)
+        drops = [drop._replace(path=clean_name(str(path / drop.path))) for drop in result.drops]
+        lost, found = [drop for drop in drops if not drop.is_spare], result.sequences
+        if not (found or lost):
+            raise InputError(f"{path} holds no walk; found {result.example()}")
+        self.skipped += [f"{drop.shown}: {drop.reason}" for drop in lost]
+        self.notes += describe_drops([drop for drop in drops if drop.is_spare])
+
+        # A walk's file stands for its folder if it has the folder's name, or if a data set has a walk there.
+        only_file = found[0].file if len(found) == 1 else ""
+        if only_file == path.name != "" and not found[0].parts:
+            is_folder = place.stem == place.parent.name or self._recognise([place.parent]).layout
+            place = place.parent if is_folder else place.with_suffix("")
+            return _Given(place, str(path), [_Walk(found[0], path, place)])
+        walks = [_Walk(x, path / x.folder / x.file, place.joinpath(*x.parts)) for x in found]
+        if only_file and found[0].parts == (place.name,):
+            walks = [walks[0]._replace(place=place)]
+        return _Given(place, str(path), walks)
+
+    def _recognise(self, places: list[Path]) -> Dataset:
+        return recognise(list(map(_as_text, places)), self.naming.prefer).dataset
+
+    def _label(self, trees: list[_Given]) -> dict[Path, Item]:
+        """Label the walks of these paths, and return them by their shown paths."""
+        every = _walks_of(trees)
+        if not self.needs_subjects:
+            dataset = self._recognise([walk.place for walk in every])
+            return {walk.shown: _from_files(walk, Label("", "", ""), dataset, "") for walk in every}
+
+        twins, names = links([walk.found for walk in every]), [_as_text(walk.shown) for walk in every]
+        linked = [(a, b) for a, b in twins.items() if every[a].place != every[b].place]
+        self.notes += describe_drops(
+            [Drop("spare sequence", f"a link to {names[b]}", names[a]) for a, b in linked]
+        )
+        kept = {walk.shown for index, walk in enumerate(every) if index not in twins}
+        trees = [tree._replace(walks=[x for x in tree.walks if x.shown in kept]) for tree in trees]
+        items: dict[Path, Item] = {}
+        own: list[_Walk] = []
+        for origin, walks, (dataset, labels, *_) in self._as_trees([tree for tree in trees if tree.walks]):
+            for walk, label in zip(walks, labels, strict=True):
+                if label is None:
+                    self.skipped.append(f"{walk.shown}: it lies above the subjects' level")
+                elif walk.shown not in items:
+                    items[walk.shown] = _from_files(walk, label, dataset, origin)
+                    own += [] if dataset.published else [walk]
+        self.notes += describe_copies([walk.found for walk in own], [_as_text(walk.shown) for walk in own])
+        return items
+
+    def _as_trees(self, paths: list[_Given]) -> list[tuple[str, list[_Walk], Labelling]]:
+        """Label several paths as parts of one tree or, with a subject level, each as a tree of its own."""
+        if len(paths) > 1 and self.naming.subject_level is None:
+            if (dataset := self._recognise([walk.place for walk in _walks_of(paths)])).layout:
+                copies: dict[str, list[_Given]] = {}
+                for path in paths:
+                    copies.setdefault(dataset.root_of(_as_text(path.walks[0].place)), []).append(path)
+                return list(map(self._as_one_tree, copies.values()))
+            with suppress(UnclearSubjects):
+                if not _may_be_several_trees(paths):
+                    return [self._as_one_tree(paths)]
+            if not self.is_gallery:
+                raise UnclearSubjects(
+                    f"it is ambiguous who the people in {some([x.where for x in paths])} are: give "
+                    "--subject-level 0 if each of these is one person, or 1 if each is a folder of people"
+                )
+        return [self._as_one_tree([path]) for path in paths]
+
+    def _as_one_tree(self, paths: list[_Given]) -> tuple[str, list[_Walk], Labelling]:
+        """Return the origin (see `Item`), the walks and their labels."""
+        root, walks, naming = _root_of(paths), _walks_of(paths), self.naming
+        are_single = naming.subject_level is None and all(
+            x.is_one_walk and x.path.parent == root for x in paths
+        )
+        if are_single and not self._recognise([walk.place for walk in walks]).layout:
+            naming = Naming(
+                subject_level=1
+            )  # walk1.npy and walk2.npy may be anyone's, so they keep their names
+        within = [tuple(map(clean_name, walk.place.parts[len(root.parts) :])) for walk in walks]
+        where = paths[0].where if len(paths) == 1 else str(root)
+        tree = Tree(where, tuple(map(clean_name, root.parts)), told_apart(within, [x.found for x in walks]))
+        labelling = label_tree(tree, naming, whole=False)
+        if labelling.dataset.layout:
+            return labelling.dataset.root_of(_as_text(walks[0].place)) or "/", walks, labelling
+        return _as_text(root.parent if labelling.level == 0 else root), walks, labelling
 
 
-def given(path: Path, found: list[Found]) -> Given:
-    """A file stands for its folder if it has that folder's name, or if a public dataset has a walk there."""
-    place = absolute(path)
-    if len(found) == 1 and found[0].file and not found[0].parts and path.name == found[0].file:
-        whole = place.stem == place.parent.name or recognise([as_text(place.parent)]).dataset != "custom"
-        place = place.parent if whole else place.with_suffix("")
-        return Given(place, str(path), [Walk(found[0], path, place)])
-    walks = [Walk(x, path / x.folder / x.file, place.joinpath(*x.parts)) for x in found]
-    if len(found) == 1 and found[0].file and found[0].parts == (place.name,):
-        walks = [walks[0]._replace(place=place)]
-    return Given(place, str(path), walks)
+def _from_memory(walk: Any, name: str) -> Item:
+    if isinstance(walk, Sequence):
+        return Item(walk.label, lambda: usable(name, Reading(walk.frames, walk.frame_numbers, [])), name)
+    return Item(Label("", "", "", name), partial(read_array, walk, name), name)
 
 
-def label_paths(paths: list[Given], subject_level: int | None, gallery: bool) -> list[Labelled]:
-    """With a level, each path is a tree. So is each of a `gallery` that is not clearly one tree's parts."""
-    if len(paths) > 1 and subject_level is None:
-        if (dataset := dataset_of(walks_of(paths))) != "custom":
-            copies: dict[str, list[Given]] = {}
-            for path in paths:
-                copies.setdefault(dataset_root(dataset, as_text(path.walks[0].place)), []).append(path)
-            return [_as_one_tree(parts, None) for parts in copies.values()]
-        with suppress(UnclearSubjects):
-            if not _may_be_several_trees(paths):
-                return [_as_one_tree(paths, None)]
-        if not gallery:
-            raise UnclearSubjects(
-                f"it is ambiguous who the people in {some([x.where for x in paths])} are: give "
-                "--subject-level 0 if each of these is one person, or 1 if each is a folder of people"
-            )
-    return [_as_one_tree([path], subject_level) for path in paths]
+def _from_store(store: Store) -> list[Item]:
+    def read(index: int) -> Reading:
+        return Reading(*store.frames_of(index), [])
+
+    origin = clean_name(str(Path(store.where).resolve()))
+    shown = (label._replace(path=clean_name(f"{store.where}/{label.path}")) for label in store.labels)
+    return [Item(x, partial(read, n), (origin, n), store.dataset.name, origin) for n, x in enumerate(shown)]
 
 
-def walks_of(paths: list[Given]) -> list[Walk]:
-    """Each once."""
+def _from_files(walk: _Walk, label: Label, dataset: Dataset, origin: str) -> Item:
+    def read() -> Reading:
+        return usable(_as_text(walk.shown), walk.found.read(walk.found.files(), dataset))
+
+    return Item(
+        label._replace(path=clean_name(str(walk.shown))), read, walk.found.identity, dataset.name, origin
+    )
+
+
+def _walks_of(paths: list[_Given]) -> list[_Walk]:
+    """The walks of all the paths, each listed once."""
     return list({walk.shown: walk for path in paths for walk in path.walks}.values())
 
 
-def dataset_of(walks: list[Walk]) -> str:
-    return recognise([as_text(walk.place) for walk in walks]).dataset
+def _root_of(paths: list[_Given]) -> Path:
+    return Path(os.path.commonpath([x.path.parent if x.is_one_walk else x.path for x in paths]))
 
 
-def as_text(path: Path) -> str:
-    return clean_name(path.as_posix())
-
-
-def absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (unlike resolve, it leaves a link its own name)
+def _may_be_several_trees(paths: list[_Given]) -> bool:
+    """Whether the paths look like folders of people (north south), or people in such (north/ann south/bo)."""
+    root = _root_of(paths)
+    folders = [x for x in paths if x.path != root and not x.is_one_walk]
+    if not any(is_person(x.path.name) for x in folders):
+        return False
+    within = [walk.place.parts[len(x.path.parts) :] for x in folders for walk in x.walks]
+    entries = {parts[0] for parts in within if parts}
+    if min(map(len, within)) > 1 and len(entries) >= len(folders) > 1 and could_be_people(entries):
+        return True
+    named = {x.path.parts[len(root.parts) :] for x in folders if could_be_people([x.path.name])}
+    tops = [parts[0] for parts in named if len(parts) > 1]
+    return len(set(tops)) < len(tops)
 
 
 def keep_apart(labels: list[Label], origins: list[str]) -> list[Label]:
-    """A name that several origins have is another person in each, and gets that origin's name in front."""
+    """Prefix a name that occurs in several origins, so that north/ann and south/ann stay two people."""
     places: dict[str, set[str]] = {}
     for label, origin in zip(labels, origins, strict=True):
         if origin and is_person(label.subject):
@@ -120,155 +244,13 @@ def keep_apart(labels: list[Label], origins: list[str]) -> list[Label]:
     ]
 
 
-def _may_be_several_trees(paths: list[Given]) -> bool:
-    """Whether they look like folders of people (north, south), or like people from such (north/ann, ...)."""
-    root = _root_of(paths)
-    folders = [x for x in paths if x.path != root and not x.is_one_walk]
-    if not any(is_person(x.path.name) for x in folders):
-        return False
-    within = [walk.place.parts[len(x.path.parts) :] for x in folders for walk in x.walks]
-    entries = {parts[0] for parts in within if parts}
-    if min(map(len, within)) > 1 and len(entries) >= len(folders) > 1 and could_be_people(entries):
-        return True
-    named = {x.path.parts[len(root.parts) :] for x in folders if could_be_people([x.path.name])}
-    tops = [parts[0] for parts in named if len(parts) > 1]
-    return len(set(tops)) < len(tops)
+def is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)
 
 
-def _root_of(paths: list[Given]) -> Path:
-    return Path(os.path.commonpath([x.path.parent if x.is_one_walk else x.path for x in paths]))
+def absolute(path: Path) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (unlike resolve, it leaves a link its own name)
 
 
-def _as_one_tree(paths: list[Given], level: int | None) -> Labelled:
-    root, walks = _root_of(paths), walks_of(paths)
-    are_single_walks = all(x.is_one_walk and x.path.parent == root for x in paths)
-    if level is None and are_single_walks and dataset_of(walks) == "custom":
-        level = 1  # walk1.npy and walk2.npy may be anyone's, so they keep their own names
-    within = [tuple(map(clean_name, walk.place.parts[len(root.parts) :])) for walk in walks]
-    where = paths[0].where if len(paths) == 1 else str(root)
-    tree = Tree(where, tuple(map(clean_name, root.parts)), told_apart(within, [x.found for x in walks]))
-    labelling = label_tree(tree, Naming(subject_level=level), whole=False)
-    if labelling.dataset != "custom":
-        return Labelled(dataset_root(labelling.dataset, as_text(walks[0].place)) or "/", walks, labelling)
-    return Labelled(as_text(root.parent if labelling.level == 0 else root), walks, labelling)
-
-
-class Item(NamedTuple):
-    label: Label  # its path is as the user would type it
-    read: Callable[[], Reading]  # it has frames, or raises InputError or OSError
-    identity: Hashable  # equal for a sequence that is named twice
-    dataset: str = "custom"
-    origin: str = ""  # the absolute path of the tree or store within which its subject's name is unique
-
-
-@dataclass
-class Inputs:
-    items: list[Item] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # each with its path and its cause
-    notes: list[str] = field(default_factory=list)  # on what was passed over without any loss
-
-
-class Purpose(NamedTuple):
-    """How much the people's names matter."""
-
-    named: bool = True  # False for probes and for bare embeddings, which need none
-    subject_level: int | None = None
-    gallery: bool = False  # in doubt, each of several paths is a folder of people
-
-
-def from_memory(walk: Any, name: str) -> Item:
-    """A `Sequence`, or masks [T, height, width], which are taken as a .npy file of them would be."""
-    if isinstance(walk, Sequence):
-        return Item(walk.label, lambda: usable(name, Reading(walk.frames, walk.frame_numbers, [])), name)
-    return Item(Label("", "", "", name), partial(read_array, walk, name), name)
-
-
-def gather(
-    paths: Iterable[Path], archives: Archives, progress: Callable[[int], None], purpose: Purpose
-) -> Inputs:
-    """In the order given."""
-    inputs, done = Inputs(), [0]
-    sources: list[Store | Given] = []
-    for path in paths:
-        try:
-            if is_store(path):
-                sources.append(Store(path))
-            else:
-                tree = _find(path, archives, inputs, lambda found: progress(done[-1] + found), purpose)
-                sources.append(tree)
-                done.append(done[-1] + len(tree.walks))
-        except (InputError, OSError) as error:
-            inputs.skipped.append(str(error))
-
-    trees = [source for source in sources if isinstance(source, Given) and source.walks]
-    items = _label(trees, purpose, inputs) if trees else {}
-    for source in sources:
-        if isinstance(source, Given):
-            inputs.items += [items[walk.shown] for walk in source.walks if walk.shown in items]
-        else:
-            inputs.notes += source.settle_subjects(purpose.subject_level) if purpose.named else []
-            inputs.items += _stored(source)
-    return inputs
-
-
-def _stored(store: Store) -> list[Item]:
-    origin = clean_name(str(Path(store.where).resolve()))
-
-    def read(index: int) -> Reading:
-        (sequence,) = store.read([index])
-        return Reading(sequence.frames, sequence.frame_numbers, [])
-
-    shown = (label._replace(path=clean_name(f"{store.where}/{label.path}")) for label in store.labels)
-    return [Item(x, partial(read, n), (origin, n), store.name, origin) for n, x in enumerate(shown)]
-
-
-def _find(
-    path: Path, archives: Archives, inputs: Inputs, progress: Callable[[int], None], purpose: Purpose
-) -> Given:
-    result = scan(path, archives, progress, purpose.subject_level)
-    drops = [drop._replace(path=clean_name(str(path / drop.path))) for drop in result.drops]
-    lost = [drop for drop in drops if not drop.is_spare]
-    if not (result.sequences or lost):
-        raise InputError(f"{path} holds no walk; found {result.example()}")
-    inputs.skipped += [f"{drop.shown}: {drop.reason}" for drop in lost]
-    inputs.notes += describe_drops([drop for drop in drops if drop.is_spare])
-    return given(path, result.sequences)
-
-
-def _label(trees: list[Given], purpose: Purpose, inputs: Inputs) -> dict[Path, Item]:
-    """The items by their shown paths."""
-    every = walks_of(trees)
-    if not purpose.named:
-        dataset = dataset_of(every)
-        return {walk.shown: _item(walk, Label("", "", ""), dataset, "") for walk in every}
-
-    twins = links([walk.found for walk in every])
-    kept = {walk.shown for index, walk in enumerate(every) if index not in twins}
-    inputs.notes += describe_drops(
-        [
-            Drop("spare sequence", f"a link to {as_text(every[first].shown)}", as_text(every[index].shown))
-            for index, first in twins.items()
-            if every[index].place != every[first].place
-        ]
-    )
-    trees = [tree._replace(walks=[x for x in tree.walks if x.shown in kept]) for tree in trees]
-    trees = [tree for tree in trees if tree.walks]
-    items: dict[Path, Item] = {}
-    for root, walks, labelling in label_paths(trees, purpose.subject_level, purpose.gallery):
-        for walk, label in zip(walks, labelling.labels, strict=True):
-            if label is None:
-                inputs.skipped.append(f"{walk.shown}: it lies above the subjects' level")
-            else:
-                items.setdefault(walk.shown, _item(walk, label, labelling.dataset, root))
-    own = [walk for walk in every if walk.shown in items and items[walk.shown].dataset == "custom"]
-    inputs.notes += describe_copies([walk.found for walk in own], [as_text(walk.shown) for walk in own])
-    return items
-
-
-def _item(walk: Walk, label: Label, dataset: str, origin: str) -> Item:
-    found = walk.found
-
-    def read() -> Reading:
-        return usable(as_text(walk.shown), read_files(found.where, found.files(), method_for(dataset, found)))
-
-    return Item(label._replace(path=clean_name(str(walk.shown))), read, found.identity, dataset, origin)
+def _as_text(path: Path) -> str:
+    return clean_name(path.as_posix())

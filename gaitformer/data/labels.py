@@ -7,15 +7,16 @@ those folders are the people, the answer is an error that asks for the level, an
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
 from gaitformer.console import some
-from gaitformer.data.description import DISTRACTOR, LAYOUTS, label_as, recognise
-from gaitformer.data.sequence import Label, Parts, subject_id
+from gaitformer.data.description import Dataset, dataset_named, recognise
+from gaitformer.data.sequence import GALLERY, UNLABELLED, Label, Parts, is_person, subject_id
 from gaitformer.errors import InputError
 
-# Folders whose names say that they are no person
+# Folder names that cannot be a person
 _NUMBER = r"[ _-]?\d+"
 _CONDITION = re.compile(r"(nm|bg|cl)-\d\d|(normal|bag|coat)([ _-]?\d+)?", re.I)
 _WALK = re.compile(rf"(walk|take|seq(uence)?|clip|trial){_NUMBER}|{_CONDITION.pattern}", re.I)
@@ -26,22 +27,26 @@ _GROUP = re.compile(
     "|mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|saturday|sunday",
     re.I,
 )
-# Folders whose names say who or what they hold
+# Folder names that do look like a person
 _PERSON = re.compile(rf"(id|person|sub(j|ject)?|participant){_NUMBER}|p\d\d+", re.I)
-_GALLERY = re.compile("gallery", re.I)
-_UNLABELLED = re.compile("probes?|quer(y|ies)|distractors?|unknown|unlabell?ed", re.I)
 
 
 class UnclearSubjects(InputError):
     """The folders' names do not tell which of them are the people."""
 
 
-class Naming(NamedTuple):
-    """What a user has said about a tree."""
+@dataclass(frozen=True)
+class Naming:
+    """What the user has said about how to label a tree."""
 
     dataset: str = "auto"
     subject_level: int | None = None  # 1 for the tree's entries, 2 for theirs; 0 for the tree itself
-    prefer: str | None = None  # the dataset for a tree that fits its layout, but lacks its signature
+    prefer: str = "auto"  # the data set to try first, which is the one that the run was trained on
+
+    def __post_init__(self) -> None:
+        dataset_named(self.dataset)  # a misspelt name fails here, before a long search
+        if (self.subject_level or 0) < 0:
+            raise InputError(f"subject_level must be at least 0, got {self.subject_level}")
 
 
 class Tree(NamedTuple):
@@ -52,19 +57,10 @@ class Tree(NamedTuple):
 
 
 class Labelling(NamedTuple):
-    dataset: str
+    dataset: Dataset
     labels: list[Label | None]  # None for a walk outside the layout; an unlabelled probe has no subject
     level: int | None = None  # of own data's subjects
     note: str = ""
-
-
-def is_person(subject: str) -> bool:
-    """False for what stands in for unknown people: no name at all, or one such as probe."""
-    return bool(subject) and not (_UNLABELLED.fullmatch(subject) or _GALLERY.fullmatch(subject))
-
-
-def people(labels: Iterable[Label]) -> list[str]:
-    return sorted(filter(is_person, {label.subject for label in labels}))
 
 
 def could_be_people(names: Iterable[str]) -> bool:
@@ -77,32 +73,41 @@ def _is_walk_or_group(name: str) -> bool:
 
 
 def label_tree(tree: Tree, naming: Naming, whole: bool) -> Labelling:
-    """`whole` is for a dataset to train or test on. Otherwise any part of one will do, down to one walk."""
-    paths, level, named = ["/".join(parts) for parts in tree.walks], naming.subject_level, naming.dataset
-    absolute = [PurePath(*tree.root, path).as_posix() for path in paths[: 200 if whole else None]]
-    found = recognise(paths if whole else absolute, naming.prefer)
-    if named not in ("auto", "custom", found.dataset) and found.dataset != "custom":
-        raise InputError(f"{tree.where} is laid out as {found.dataset}, not as {named}; found {paths[0]}")
-    dataset = found.dataset if named == "auto" else named
+    """Recognise the tree's data set, and label each of its walks.
 
-    if dataset != "custom":
-        labels = label_as(dataset, paths if whole else absolute)
+    With `whole`, the tree must be a data set to train or test on. Without, any part of one will do.
+    """
+    paths, level = ["/".join(parts) for parts in tree.walks], naming.subject_level
+    absolute = [PurePath(*tree.root, path).as_posix() for path in paths[: 200 if whole else None]]
+    is_named = naming.dataset != "auto"
+    found = recognise(paths if whole else absolute, naming.dataset if is_named else naming.prefer)
+    dataset = dataset_named(naming.dataset) if is_named else found.dataset
+
+    if dataset.layout:
+        if found.dataset.layout and found.dataset is not dataset:
+            raise InputError(
+                f"{tree.where} is laid out as {found.dataset.name}, not as {dataset.name}; found {paths[0]}"
+            )
+        labels = dataset.labels(paths if whole else absolute)
         if level is None or _subjects_are_at(level, tree, labels):
-            return Labelling(dataset, _distinct(tree.where, labels, by_path=False))
-        if named != "auto":
-            raise InputError(f"the subjects of {named} are not at --subject-level {level} in {tree.where}")
+            return Labelling(dataset, _distinct(tree.where, labels, dataset))
+        if is_named:
+            raise InputError(
+                f"the subjects of {dataset.name} are not at --subject-level {level} in {tree.where}"
+            )
+        dataset = dataset_named()
 
     if level is None:
-        if whole and named == "auto":
+        if whole and not is_named:
             _check_whole(tree, recognise(absolute).dataset)
-        level = _find_level(tree, whole, trust_names=named == "auto")
+        level = _find_level(tree, whole, trust_names=not is_named)
     note = ""
-    if found.resembles and named == "auto" and whole:
+    if found.resembles and whole and not is_named:
         note = (
-            f"  It is laid out like {LAYOUTS[found.resembles].title}, which has no {found.misfit}. "
-            f"If it is that dataset, name the dataset {found.resembles}."
+            f"  It is laid out like {found.resembles.title}, which has no {found.misfit}. "
+            f"If it is that data set, give the name {found.resembles.name} with --dataset or --split.dataset."
         )
-    return Labelling("custom", _distinct(tree.where, _own_labels(tree, level), by_path=True), level, note)
+    return Labelling(dataset, _distinct(tree.where, _own_labels(tree, level), dataset), level, note)
 
 
 def _folder_at(level: int, tree: Tree, parts: Parts) -> str | None:
@@ -114,31 +119,31 @@ def _subjects_are_at(level: int, tree: Tree, labels: list[Label | None]) -> bool
     return all(label.subject == _folder_at(level, tree, parts) for parts, label in pairs if label)
 
 
-def _check_whole(tree: Tree, part_of: str) -> None:
+def _check_whole(tree: Tree, dataset: Dataset) -> None:
     """Taken as own data, a folder one level off would give wrong subjects without any error."""
     tops = sorted({parts[0] for parts in tree.walks if parts})
-    if part_of != "custom":
-        problem, layout = f"is only a part of {LAYOUTS[part_of].title}", LAYOUTS[part_of]
+    if dataset.layout:
+        problem = f"is only a part of {dataset.title}"
     elif len(tops) < 2 and not _has_roles(tops):
-        problem, layout = f"has {some(tops) or 'no folder'} where its subjects should be", LAYOUTS["custom"]
+        problem = f"has {some(tops) or 'no folder'} where its subjects should be"
     else:
         return
     example = tree.example or "/".join(tree.walks[0])
     raise UnclearSubjects(
-        f"{tree.where} {problem}: expected {layout.expected}; found {example}. "
+        f"{tree.where} {problem}: expected {dataset.example}; found {example}. "
         "Give the folder that holds the subjects, or their depth in this one with --subject-level"
     )
 
 
 def _has_roles(tops: list[str]) -> bool:
-    return any(map(_GALLERY.fullmatch, tops)) and not any(map(is_person, tops))
+    return any(map(GALLERY.fullmatch, tops)) and not any(map(is_person, tops))
 
 
 def _find_level(tree: Tree, whole: bool, trust_names: bool) -> int:
     walks = [parts for parts in tree.walks if parts]
     tops = sorted({parts[0] for parts in walks})
     if _has_roles(tops):
-        check_unambiguous(tree.where, [parts[1:] for parts in walks if _GALLERY.fullmatch(parts[0])], 2)
+        check_unambiguous(tree.where, [parts[1:] for parts in walks if GALLERY.fullmatch(parts[0])], 2)
         return 2
     if not whole and all(map(_WALK.fullmatch, tops)):
         return 0
@@ -180,7 +185,7 @@ def _own_labels(tree: Tree, level: int) -> list[Label | None]:
     """A walk in a folder of probes has a subject only if it lies as that person's other walks do."""
 
     def is_probe(parts: Parts) -> bool:
-        return any(map(_UNLABELLED.fullmatch, parts[:level] if level else tree.root[-1:]))
+        return any(map(UNLABELLED.fullmatch, parts[:level] if level else tree.root[-1:]))
 
     def place(parts: Parts) -> tuple[str, int]:
         return subject_id(_folder_at(level, tree, parts) or ""), len(parts)
@@ -210,13 +215,12 @@ def _condition_and_view(above: Parts, below: Parts) -> tuple[str, str]:
     return "-".join(names), view
 
 
-def _distinct(where: str, labels: list[Label | None], by_path: bool) -> list[Label | None]:
+def _distinct(where: str, labels: list[Label | None], dataset: Dataset) -> list[Label | None]:
     subjects: dict[str, str] = {}
     sequences: dict[object, Label] = {}
     for label in filter(None, labels):
         if (twin := subjects.setdefault(subject_id(label.subject), label.subject)) != label.subject:
             raise InputError(f"{where}: {twin} and {label.subject} are the same subject number")
-        key = label.path if by_path or label.subject == DISTRACTOR else label[:3]
-        if (other := sequences.setdefault(key, label)) is not label:
+        if (other := sequences.setdefault(dataset.identity(label), label)) is not label:
             raise InputError(f"{where}: {other.path} and {label.path} are the same sequence; remove one")
     return labels

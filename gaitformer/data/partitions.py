@@ -8,18 +8,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from gaitformer.config.split import SplitConfig, subject_numbers
-from gaitformer.data.description import DISTRACTOR, OU_MVLP_SUBJECTS, PROBE, TRAIN_SUFFIX
-from gaitformer.data.sequence import Label, clean_name, subject_id
+from gaitformer.data.description import Dataset
+from gaitformer.data.sequence import Label, clean_name, is_person, people, subject_id
 from gaitformer.errors import InputError
 
 _MAX_FILE_BYTES = 2**25
 _TITLE_ROWS = 20  # the header lies within these
 _KEYS = ("TRAIN_SET", "TEST_SET", "PROBE_SET", "GALLERY_SET")
 
-CASIA_B_TRAIN, CASIA_B_TEST = "001-074", "075-124"
 _SEEDED = "a share of {:g} for testing, with seed {}"
 DEFAULT_ORIGIN = _SEEDED.format(SplitConfig.DEFAULT_TEST_SHARE, 0)
 
@@ -132,21 +131,6 @@ def subjects_of(labels: Iterable[Label]) -> frozenset[str]:
     return frozenset(map(subject_id, {label.subject for label in labels}))
 
 
-def official_split(dataset: str, present: frozenset[str]) -> Partition | None:
-    origin = "the official split"
-    if dataset == "casia-b":
-        return Partition(
-            origin, *(subject_ids(subject_numbers(side)) for side in (CASIA_B_TRAIN, CASIA_B_TEST))
-        )
-    if dataset == "ou-mvlp":  # the odd ids, but for the last
-        train = subject_ids(range(1, OU_MVLP_SUBJECTS, 2))
-        return Partition(origin, train, subject_ids(range(1, OU_MVLP_SUBJECTS + 1)) - train)
-    if dataset == "grew":
-        train = frozenset(subject for subject in present if subject.endswith(TRAIN_SUFFIX))
-        return Partition(origin, train, present - train - {PROBE, DISTRACTOR})
-    return None
-
-
 def shuffled(subjects: Iterable[str], seed: int) -> list[str]:
     """An order that depends on each name and the seed alone, on any machine and with any library."""
     return sorted(subjects, key=lambda subject: hashlib.sha256(f"{seed}/{subject}".encode()).digest())
@@ -160,23 +144,28 @@ def seeded_split(present: frozenset[str], share: float, seed: int) -> Partition:
 
 
 def choose_split(
-    dataset: str, labels: list[Label], config: SplitConfig, stored: Partition | None
+    dataset: Dataset, labels: list[Label], config: SplitConfig, stored: Partition | None
 ) -> Partition:
-    """A partition file comes first, then the store's split or the dataset's. Ranges of numbers amend it."""
-    present = subjects_of(labels)
+    """Decide who is trained on and who is tested.
+
+    A partition file comes first, then the `stored` split, then the data set's official one or a seeded share.
+    Ranges of subject numbers in `config` then replace either side.
+    """
+    present, seeded = subjects_of(labels), (config.test_share, config.seed) != (None, None)
+    base = stored
     if config.partition:
-        base: Partition | None = read_partition(Path(config.partition))
-    elif dataset == "custom" and (config.test_share is not None or config.seed is not None or not stored):
+        base = read_partition(Path(config.partition))
+    elif not dataset.has_official_split and (seeded or not stored):
         share = SplitConfig.DEFAULT_TEST_SHARE if config.test_share is None else config.test_share
         base = None if config.train or config.test else seeded_split(present, share, config.seed or 0)
-    elif config.test_share is not None or config.seed is not None:
-        raise InputError(f"a seeded split is for own data, and this is {dataset}; give a partition file")
-    else:
-        base = stored or official_split(dataset, present)
+    elif seeded:
+        raise InputError(f"a seeded split is for own data, and this is {dataset.name}; give a partition file")
+    elif not stored and (sides := dataset.split(set(people(labels)))):
+        base = Partition("the official split", subject_ids(sides[0]), subject_ids(sides[1]))
 
     if not (config.train or config.test):
         if base is None:
-            raise InputError(f"the split of {dataset} is a list: give it with --partition FILE")
+            raise InputError(f"{dataset.title} has its split in a file: give it with --partition FILE")
         return base
     train, test = (
         subject_ids(subject_numbers(side)) if side else None for side in (config.train, config.test)
@@ -194,25 +183,25 @@ def testing_on(partition: Partition, ranges: str) -> Partition:
 
 
 def select(
-    labels: list[Label], partition: Partition, role: str, source: object, unlabelled: bool = False
+    labels: list[Label], partition: Partition, role: str, source: object, unlabelled: Iterable[str] = ()
 ) -> list[int]:
-    """The indices of one side's sequences. `role` is training or test. `unlabelled` adds GREW's such ones."""
+    """The indices of the "training" or the "test" sequences, and of those with a subject in `unlabelled`."""
     wanted = partition.train if role == "training" else partition.test
-    names = {name for name in {label.subject for label in labels} if subject_id(name) in wanted}
-    if not names - {PROBE, DISTRACTOR}:
-        found = ", ".join(sorted({label.subject for label in labels})[:5])
-        raise InputError(f"{source} holds none of the {role} subjects ({partition.origin}); found {found}")
-    names |= {PROBE, DISTRACTOR} if unlabelled else set()
+    found = sorted({label.subject for label in labels})
+    names = {name for name in found if subject_id(name) in wanted}
+    if not any(map(is_person, names)):
+        raise InputError(
+            f"{source} holds none of the {role} subjects ({partition.origin}); found {', '.join(found[:5])}"
+        )
+    names.update(unlabelled)
     return [index for index, label in enumerate(labels) if label.subject in names]
 
 
-def as_settings(dataset: str, config: SplitConfig, partition: Partition, file_name: str) -> SplitConfig:
+def as_settings(dataset: Dataset, config: SplitConfig, partition: Partition, file_name: str) -> SplitConfig:
     """Settings that give `partition` again, whatever the data: ranges if they can, else a partition file."""
-    split = replace(config, partition=file_name, train="", test="", test_share=None, seed=None)
-    train, test = config.train, config.test
-    if dataset == "casia-b":
-        train, test = train or CASIA_B_TRAIN, test or CASIA_B_TEST
+    official = dataset.ranges or ("", "")
+    train, test = config.train or official[0], config.test or official[1]
     sides = [subject_ids(subject_numbers(side)) for side in (train, test) if side]
     if sides == [partition.train, partition.test] and partition.probes is partition.gallery is None:
-        split = replace(split, partition="", train=train, test=test)
-    return replace(split, dataset=cast(Any, dataset))
+        return SplitConfig(dataset.name, train, test)
+    return SplitConfig(dataset.name, partition=file_name)

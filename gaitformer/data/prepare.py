@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,19 +14,18 @@ from gaitformer.config.split import SplitConfig
 from gaitformer.console import console, duration, track
 from gaitformer.data import store
 from gaitformer.data.archives import Archives
-from gaitformer.data.labels import Naming, people
+from gaitformer.data.labels import Naming
 from gaitformer.data.partitions import Partition, choose_split, subject_ids, subjects_of
 from gaitformer.data.reading import Reading
-from gaitformer.data.sequence import SIZE, Drop, Label
+from gaitformer.data.sequence import SIZE, Drop, Label, people
 from gaitformer.data.source import Source, default_workers, describe_drops, in_order
-from gaitformer.data.store import FRAMES, JOURNAL, NUMBER_TYPE, NUMBERS
 from gaitformer.errors import InputError
-from gaitformer.outputs import LOCK, csv_bytes, lock_folder, write_atomically
+from gaitformer.outputs import LOCK, PathLike, csv_bytes, lock_folder, write_atomically
 
 _COMMIT_SECONDS = 2
 
 _SETTINGS = {
-    "dataset": "another dataset",
+    "dataset": "another data set",
     "subject_level": "another --subject-level",
     "align": "another choice of --align",
     "clean": "another choice of --no-clean",
@@ -53,14 +52,15 @@ class Journal(ExitStack):
     ) -> None:
         super().__init__()
         self._log, self._frames, self._numbers = (
-            self.enter_context((folder / name).open("a+b")) for name in (JOURNAL, FRAMES, NUMBERS)
+            self.enter_context((folder / name).open("a+b"))
+            for name in (store.JOURNAL, store.FRAMES, store.NUMBERS)
         )
         header = _line(settings)
         self.entries: list[Entry] = []
         self._log.seek(0)
         kept_bytes = len(header) if self._log.readline() == header else 0
         sizes = [os.fstat(file.fileno()).st_size for file in (self._frames, self._numbers)]
-        frames, on_disk = 0, min(sizes[0] // SIZE**2, sizes[1] // NUMBER_TYPE.itemsize)
+        frames, on_disk = 0, min(sizes[0] // SIZE**2, sizes[1] // store.NUMBER_TYPE.itemsize)
         for line in self._log if kept_bytes else ():
             entry = _parse(line)
             if (
@@ -77,11 +77,11 @@ class Journal(ExitStack):
         self._pending = [] if kept_bytes else [header]
         self.commit()
         self._frames.truncate(frames * SIZE**2)
-        self._numbers.truncate(frames * NUMBER_TYPE.itemsize)
+        self._numbers.truncate(frames * store.NUMBER_TYPE.itemsize)
 
     def append(self, reading: Reading, fingerprint: str) -> None:
         self._frames.write(reading.frames.tobytes())
-        self._numbers.write(reading.numbers.astype(NUMBER_TYPE).tobytes())
+        self._numbers.write(reading.numbers.astype(store.NUMBER_TYPE).tobytes())
         self.entries.append(Entry(fingerprint, len(reading.frames), reading.drops, reading.cleaned))
         self._pending.append(_line(self.entries[-1]))
         if time.monotonic() > self._committed + _COMMIT_SECONDS:
@@ -106,84 +106,102 @@ def _parse(line: bytes) -> Entry | None:
         fingerprint, length, drops, *cleaned = json.loads(line)
     except ValueError:
         return None
-    return (
-        Entry(fingerprint, length, [Drop(*drop) for drop in drops], *cleaned)
-        if line.endswith(b"\n")
-        else None
-    )
+    entry = Entry(fingerprint, length, [Drop(*drop) for drop in drops], *cleaned)
+    return entry if line.endswith(b"\n") else None
 
 
 def prepare(
-    source: Path,
-    dest: Path,
-    split: SplitConfig,
-    align: bool = False,
-    workers: int | None = None,
+    source: PathLike,
+    dest: PathLike,
+    *,
+    dataset: str = "auto",
     subject_level: int | None = None,
+    partition: PathLike | None = None,
+    test_share: float | None = None,
+    seed: int | None = None,
+    align: bool = False,
     clean: bool = True,
-) -> None:
-    """Running it again continues an unfinished store, and leaves a finished one as it is."""
-    _check_destination(source, dest)
-    started, is_new = time.monotonic(), not dest.exists()
-    dest.mkdir(parents=True, exist_ok=True)
-    try:
-        with lock_folder(dest), Archives(scratch=dest) as archives:
-            found = Source(source, Naming(split.dataset, subject_level), archives, align, clean)
-            console.print(found.describe())
-            splittable = found.name != "gait3d" or split.partition
-            partition = choose_split(found.name, found.labels, split, None) if splittable else None
-            if (
-                partition
-                and not subjects_of(found.labels) & (partition.train | partition.test)
-                and split.partition
-            ):
-                raise InputError(f"{split.partition} names none of the subjects in {source}")
-            settings = {"format_version": store.FORMAT_VERSION, "dataset": found.name, "align": align}
-            settings |= {"clean": clean and found.name == "custom", "subject_level": subject_level}
-            manifest = settings | {"partition": partition and partition.to_json()}
-            manifest["split_given"] = bool(split.partition) or (split.test_share, split.seed) != (None, None)
-            if (dest / store.MANIFEST).exists():
-                _check_same(found, dest, manifest)
-                console.print(f"{dest} already holds this source, whole.")
-                return
-            entries = _fill(found, dest, settings, workers or default_workers())
-            labels, drops = _finish(found, dest, entries, manifest)
-    finally:
-        if is_new and {path.name for path in dest.iterdir()} <= {LOCK}:
-            with suppress(OSError):
-                (dest / LOCK).unlink(missing_ok=True)
-                dest.rmdir()
+    workers: int | None = None,
+) -> Path:
+    """Align a data set into a store, which `train` and `evaluate` open at once. This is `gaitformer prepare`.
+
+    Calling it again continues an unfinished store, and leaves a finished one as it is.
+
+    Args:
+        source: A folder, or a zip or tar archive, of silhouettes. It is only read.
+        dest: A new or empty folder for the store.
+        dataset: The data set's name. By default it is recognised from the folder names.
+        subject_level: How deep the subjects' folders lie in `source`: 1 for its entries, 2 for theirs.
+        partition: A JSON or CSV file that lists the training and the test subjects.
+        test_share, seed: Without an official split, the share of subjects to test (0.3) and its seed (0).
+        align: Also align frames that look aligned already.
+        clean: Remove specks, borders and other blobs. Public benchmarks are never cleaned.
+        workers: The number of threads. By default one for each core, up to 8.
+
+    Returns:
+        The store's path.
+
+    Example:
+        store = gaitformer.prepare("GaitDatasetB-silh.zip", "data/casia-b")
+    """
+    source, dest, started = Path(source), Path(dest), time.monotonic()
+    config = SplitConfig(dataset, partition=str(partition or ""), test_share=test_share, seed=seed)
+    with _destination(source, dest), Archives(scratch=dest) as archives:
+        found = Source(source, Naming(dataset, subject_level), archives, align, clean)
+        console.print(found.describe())
+        has_split = partition or not found.dataset.needs_partition
+        split = choose_split(found.dataset, found.labels, config, None) if has_split else None
+        if partition and split and not subjects_of(found.labels) & (split.train | split.test):
+            raise InputError(f"{partition} names none of the subjects in {source}")
+        settings = {"format_version": store.FORMAT_VERSION, "dataset": found.dataset.name, "align": align}
+        settings |= {"clean": clean and not found.dataset.published, "subject_level": subject_level}
+        manifest = settings | {"partition": split and split.to_json()}
+        manifest["split_given"] = config != SplitConfig(dataset)
+        if (dest / store.MANIFEST).exists():
+            _check_same(found, dest, manifest)
+            console.print(f"{dest} already holds this source, whole.")
+            return dest
+        entries = _fill(found, dest, settings, workers or default_workers())
+        labels, drops = _finish(found, dest, entries, manifest)
+
     frames, subjects = sum(entry.length for entry in entries), subject_ids(people(labels))
-    console.print(
+    lines = [
         f"Prepared {dest} in {duration(time.monotonic() - started)}: "
-        f"{len(subjects):,} subjects, {len(labels):,} sequences, {frames:,} frames."
-    )
-    console.print(
-        "\n".join(
-            [_describe_split(partition, subjects), *(describe_drops(drops) or ["  Nothing was left out."])]
-        )
-    )
-    if drops:
-        console.print(f"  All are listed in {dest / store.DROPPED}")
+        f"{len(subjects):,} subjects, {len(labels):,} sequences, {frames:,} frames.",
+        _describe_split(split, subjects),
+        *describe_drops(drops),
+        f"  All are listed in {dest / store.DROPPED}" if drops else "  Nothing was left out.",
+    ]
     if cleaned := [entry.cleaned for entry in entries if entry.cleaned]:
-        console.print(
-            f"  Removed specks, borders or other blobs from {sum(cleaned):,} frames "
-            f"of {len(cleaned):,} sequences."
-        )
+        counts = f"{sum(cleaned):,} frames of {len(cleaned):,} sequences"
+        lines.append(f"  Removed specks, borders or other blobs from {counts}.")
+    console.print("\n".join(lines))
+    return dest
 
 
-def _check_destination(source: Path, dest: Path) -> None:
+@contextmanager
+def _destination(source: Path, dest: Path) -> Iterator[None]:
+    """Check, create and lock the store's folder. A new folder that stays empty is removed again."""
     if dest.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{dest} lies within the source, which is never written to; choose another folder")
     if store.is_store(source):
         raise InputError(f"{source} is a store already; pass it to train or eval as --data")
-    resumable = any((dest / name).exists() for name in (store.MANIFEST, store.JOURNAL))
-    if (
-        dest.exists()
-        and not resumable
-        and (not dest.is_dir() or {path.name for path in dest.iterdir()} - {LOCK})
-    ):
+
+    def is_empty() -> bool:
+        return dest.is_dir() and {path.name for path in dest.iterdir()} <= {LOCK}
+
+    is_new = not dest.exists()
+    if not (is_new or is_empty() or any((dest / name).exists() for name in (store.MANIFEST, store.JOURNAL))):
         raise InputError(f"{dest} exists and is not an empty folder or a store; choose another folder")
+    dest.mkdir(parents=True, exist_ok=True)
+    try:
+        with lock_folder(dest):
+            yield
+    finally:
+        if is_new and is_empty():
+            with suppress(OSError):
+                (dest / LOCK).unlink(missing_ok=True)
+                dest.rmdir()
 
 
 def _digest(fingerprints: Iterable[str]) -> str:

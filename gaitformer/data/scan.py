@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gaitformer.console import some
+from gaitformer.console import counting, some
 from gaitformer.data.archives import Archives
-from gaitformer.data.description import OTHER_MODALITIES, is_sequence_folder
+from gaitformer.data.description import Dataset, all_datasets, is_sequence_folder
 from gaitformer.data.folders import Folder, list_folders, lone_file
 from gaitformer.data.numbering import check_frame_count, numbers_in
-from gaitformer.data.reading import SPARE, read_files, sort_names, walk_file
+from gaitformer.data.reading import SPARE, Method, Reading, read_files, sort_names, walk_file
 from gaitformer.data.sequence import Drop, Parts, clean_name
 from gaitformer.data.walk_files import (
     MAX_FILE_BYTES,
@@ -49,6 +49,12 @@ class Found:
     def path(self) -> str:
         return "/".join(self.parts)
 
+    def read(self, files: list[File], dataset: Dataset, align: bool = False, clean: bool = True) -> Reading:
+        """Read the walk from its `files`, in the way that its data set's description asks for."""
+        named = [x for x in files if dataset.file and re.fullmatch(dataset.file, x.name, re.IGNORECASE)]
+        method = Method(align or (dataset.align_images and self.images > 0), clean, dataset.published)
+        return read_files(self.where, named or files, method)
+
 
 @dataclass
 class Scan:
@@ -66,23 +72,23 @@ class Scan:
         self.drops.append(Drop(what, reason, clean_name("/".join(parts)) or ".", count))
 
 
-def scan(
-    source: Path,
-    archives: Archives,
-    progress: Callable[[int], None] = lambda _: None,
-    subject_level: int | None = None,
-) -> Scan:
-    """`source` may also be one walk's file. `progress` hears the number of sequences so far."""
+def scan(source: Path, archives: Archives, subject_level: int | None = None) -> Scan:
+    """Find the walks in a folder or an archive, or take a file as one walk. Every command finds them here."""
     result = Scan(source)
     if not (source.is_dir() or (source.is_file() and archive_stem(source.name) is not None)):
         result.sequences.append(_found(lone_file(source), source.parent, (), [walk_file(source).name]))
         return result
     walk_depth = max(1, subject_level or 1) + 2  # subject/condition/view
-    for folder in list_folders(source, archives, result.drop):
-        found = list(_walks_in(folder, walk_depth, result))
-        _count_others(folder, bool(found), result)
-        result.sequences += found
-        progress(len(result.sequences))
+    ignored = {name for dataset in all_datasets() for name in dataset.ignored_folders}
+    with counting(f"Looking through {source}") as advance:
+        for folder in list_folders(source, archives, result.drop):
+            is_ignored = not ignored.isdisjoint(folder.parts)
+            masks = [] if is_ignored else list(filter(is_data, folder.names))
+            found = list(_walks_in(folder, masks, walk_depth, result)) if masks else []
+            others = [name for name in folder.names if is_ignored or not is_data(name)]
+            _count_others(folder, others, bool(found) or is_ignored, result)
+            result.sequences += found
+            advance(len(found))
     result.sequences.sort(key=lambda found: found.parts)
     return result
 
@@ -96,28 +102,20 @@ def told_apart(paths: list[Parts], walks: list[Found]) -> list[Parts]:
     ]
 
 
-def _may_hold_masks(folder: Folder, name: str) -> bool:
-    return is_data(name) and OTHER_MODALITIES.isdisjoint(folder.parts)
-
-
-def _count_others(folder: Folder, has_walks: bool, result: Scan) -> None:
+def _count_others(folder: Folder, others: list[str], are_spare: bool, result: Scan) -> None:
     """By suffix. A folder with nothing else may be a walk in a format that cannot be read."""
-    others = [name for name in folder.names if not _may_hold_masks(folder, name)]
     kinds = [os.path.splitext(name)[1].lower() for name in others]  # noqa: PTH122 (there can be millions)
     for kind, count in Counter(kinds).items():
         first = others[kinds.index(kind)]
         result.other_file = result.other_file or clean_name("/".join((*folder.parts, first)))
-        harmless = has_walks or _DOCUMENT.fullmatch(kind) or not OTHER_MODALITIES.isdisjoint(folder.parts)
+        harmless = are_spare or _DOCUMENT.fullmatch(kind)
         reason = f"{clean_name(kind) or 'no suffix'}, not read as masks"
         name = first if count == 1 else f"*{kind}"
         result.drop(SPARE if harmless else "file", reason, (*folder.parts, name), count)
 
 
-def _walks_in(folder: Folder, walk_depth: int, result: Scan) -> Iterator[Found]:
+def _walks_in(folder: Folder, names: list[str], walk_depth: int, result: Scan) -> Iterator[Found]:
     """A folder is one walk if it is mostly frames, or lies as deep as a pickle tree's. Else each file is."""
-    names = [name for name in folder.names if _may_hold_masks(folder, name)]
-    if not names:
-        return
     place, parts = result.source.joinpath(*folder.parts), tuple(map(clean_name, folder.parts))
     frames, files = sort_names(names, lambda name: folder.entry(name).file.read())
     numbered = len([name for name in frames if numbers_in(name)])

@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gaitformer.config.schema import Config
+from gaitformer.data.description import all_datasets, dataset_named, population
 from gaitformer.data.partitions import choose_split, shuffled, subjects_of
 from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
 
 _SAMPLED_WALKS = 64
-_OWN = ("custom", "auto")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Stage:
 
     def could_be_in(self, dataset: str) -> bool:
         """Two public datasets share no people, but own data may be a copy of anything."""
-        return dataset == self.dataset or dataset in _OWN or self.dataset in _OWN
+        ours, theirs = population(self.dataset), population(dataset)
+        return ours == theirs or None in (ours, theirs)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,13 @@ class Seen:
         return Seen((*self.stages, Stage(dataset, sorted(subjects), held_out, keys)))
 
     def only_public(self) -> bool:
-        return all(stage.dataset not in _OWN for stage in self.stages)
+        return all(population(stage.dataset) for stage in self.stages)
+
+    def are_strangers(self, dataset: str, labels: list[Label]) -> bool:
+        """Whether `labels` are own recordings, unlike any benchmark, and the weights saw only benchmarks."""
+        benchmarks = [x for x in all_datasets() if x.published]
+        is_copy = any(x.has_signature(label.path) for label in labels for x in benchmarks)
+        return self.only_public() and not (population(dataset) or is_copy)
 
     def to_text(self) -> str:
         return json.dumps(list(map(asdict, self.stages)))
@@ -75,7 +82,7 @@ def read_seen(text: str | None, config: Config, path: Path) -> Seen | None:
         split = config.split
         if not (Path(split.partition).is_file() if split.partition else split.train):
             return None
-        trained = choose_split(split.dataset, [], split, None).train
+        trained = choose_split(dataset_named(split.dataset), [], split, None).train
         return Seen((Stage(split.dataset, sorted(trained), _held_out(trained, config), []),))
     try:
         return Seen(tuple(Stage(**stage) for stage in json.loads(text)))

@@ -1,6 +1,8 @@
 """One walk: who it is, and its frames."""
 
+import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,10 @@ from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 
 SIZE = FRAME_HEIGHT
 MARGIN = (SIZE - FRAME_WIDTH) // 2  # the columns on each side that the model does not see
+
+# Folder names that give sequences a role, and name no person
+GALLERY = re.compile("gallery", re.I)
+UNLABELLED = re.compile("probes?|quer(y|ies)|distractors?|unknown|unlabell?ed", re.I)
 
 Parts = tuple[str, ...]  # a path, a name for each folder
 
@@ -60,3 +66,13 @@ def subject_id(name: str) -> str:
     """What makes two names the same subject. Spreadsheets turn 001 into 1, and have other spaces."""
     name = " ".join(clean_name(name).split())
     return (name.lstrip("0") or "0") if name.isdecimal() else name
+
+
+def is_person(subject: str) -> bool:
+    """False for an empty subject, and for a stand-in such as "probe"."""
+    return bool(subject) and not (UNLABELLED.fullmatch(subject) or GALLERY.fullmatch(subject))
+
+
+def people(labels: Iterable[Label]) -> list[str]:
+    """The sorted names of the people in `labels`."""
+    return sorted(filter(is_person, {label.subject for label in labels}))

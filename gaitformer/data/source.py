@@ -12,23 +12,23 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.console import console, counting, printable, some, track
+from gaitformer.console import console, printable, some, track
 from gaitformer.cores import cores
 from gaitformer.data.alignment import Frames
 from gaitformer.data.archives import Archives
-from gaitformer.data.description import LAYOUTS
-from gaitformer.data.labels import Labelling, Naming, Tree, label_tree, people
+from gaitformer.data.description import dataset_named
+from gaitformer.data.labels import Labelling, Naming, Tree, label_tree
 from gaitformer.data.partitions import subjects_of
-from gaitformer.data.reading import Method, Reading, read_files
+from gaitformer.data.reading import Reading
 from gaitformer.data.scan import Found, describe_copies, links, scan, told_apart
-from gaitformer.data.sequence import SIZE, Drop, Label, Sequence
+from gaitformer.data.sequence import SIZE, Drop, Label, Sequence, people
 from gaitformer.data.store import Store, is_store
 from gaitformer.data.walk_files import DamagedFile, File, NotAWalk
 from gaitformer.errors import InputError
+from gaitformer.outputs import PathLike
 
 MAX_FRAMES_IN_MEMORY = 2**22  # 16 GiB
 _NAMED, _REASONS = 5, 40
-_NO_WALKS = Labelling("custom", [])
 
 Result = TypeVar("Result")
 
@@ -61,21 +61,13 @@ def fingerprint(path: str, files: list[File]) -> str:
     return hashlib.sha256(ascii((path, [file[:3] for file in files])).encode()).hexdigest()[:24]
 
 
-def method_for(dataset: str, found: Found, align: bool = False, clean: bool = True) -> Method:
-    """Published figures rest on plain alignment. Gait3D's crops come in every size, aligned frames' too."""
-    if dataset == "custom":
-        return Method(align=align, clean=clean)
-    return Method(align=align or (dataset == "gait3d" and found.images > 0), published=True)
-
-
 class Source:
     partition, split_given = None, False
 
     def __init__(
         self, path: Path, naming: Naming, archives: Archives, align: bool = False, clean: bool = True
     ) -> None:
-        with counting(f"Looking through {path}") as progress:
-            result = scan(path, archives, progress, naming.subject_level)
+        result = scan(path, archives, naming.subject_level)
         twins = links(result.sequences)
         for index, first in twins.items():
             reason = f"a link to {result.sequences[first].path}"
@@ -83,7 +75,10 @@ class Source:
         walks = [found for index, found in enumerate(result.sequences) if index not in twins]
         paths = told_apart([found.parts for found in walks], walks)
         tree = Tree(str(path), path.resolve().parts, paths, result.example())
-        self.name, labels, _, note = label_tree(tree, naming, whole=True) if walks else _NO_WALKS
+        labelling = (
+            label_tree(tree, naming, whole=True) if walks else Labelling(dataset_named(naming.dataset), [])
+        )
+        self.dataset, labels, _, note = labelling
         self.where, self.drops, self._options = str(path), result.drops, (align, clean)
         self.labels: list[Label] = []
         self._found: list[Found] = []
@@ -92,21 +87,20 @@ class Source:
                 self.labels.append(label)
                 self._found.append(found)
             else:
-                outside = f"not in the layout of {LAYOUTS[self.name].title}"
+                outside = f"not in the layout of {self.dataset.title}"
                 result.drop("sequence", "a probe without a subject" if label else outside, found.parts)
         if not self.labels:
-            expected = LAYOUTS[self.name if naming.dataset == "auto" else naming.dataset].expected
             hint = "; unpack it first" if result.example().lower().endswith((".7z", ".rar")) else ""
-            raise InputError(f"{path}: expected {expected}; found {result.example()}{hint}")
+            raise InputError(f"{path}: expected {self.dataset.example}; found {result.example()}{hint}")
         self._notes = [note] if note else []
-        if self.name == "custom":
+        if not self.dataset.published:
             self._notes += describe_copies(self._found, [label.path for label in self.labels])
 
     def describe(self) -> str:
         subjects = people(self.labels)
         forms = sorted({"images" if found.images else "arrays" for found in self._found})
         summary = (
-            f"Found {LAYOUTS[self.name].title} as {' and '.join(forms)}: "
+            f"Found {self.dataset.title} as {' and '.join(forms)}: "
             f"{len(subjects):,} subjects ({some(subjects)}), {len(self.labels):,} sequences."
         )
         return "\n".join([summary, *self._notes])
@@ -119,7 +113,7 @@ class Source:
         found = self._found[index]
         files = found.files()
         try:
-            reading = read_files(found.where, files, method_for(self.name, found, *self._options))
+            reading = found.read(files, self.dataset, *self._options)
         except (DamagedFile, NotAWalk) as error:
             if isinstance(error, DamagedFile) and not skip_damaged:
                 raise InputError(f"{error}. Remove it, or let `gaitformer prepare` skip it") from None
@@ -172,36 +166,37 @@ def describe_drops(drops: list[Drop]) -> list[str]:
     )
 
 
-Dataset = Store | Source
+Data = Store | Source
 
 
 @contextmanager
 def open_dataset(
-    path: Path, name: str = "auto", subject_level: int | None = None, prefer: str | None = None
-) -> Iterator[Dataset]:
-    """A source can be read only within the block. What was read stays valid after it.
+    path: PathLike, name: str = "auto", subject_level: int | None = None, prefer: str = "auto"
+) -> Iterator[Data]:
+    """Open what `--data` names: a store, or a folder or archive. The arguments are those of `Naming`.
 
-    The other arguments are those of `Naming`.
+    Read the sequences inside the `with` block. They stay valid after it.
     """
-    if is_store(path):
+    naming = Naming(name, subject_level, prefer)
+    if is_store(path := Path(path)):
         store = Store(path)
-        if name not in ("auto", "custom", store.name):
-            raise InputError(f"{path} is a store of {store.name}, not of {name}")
-        if name == "custom" != store.name:
-            store.name, store.partition, store.split_given = name, None, False
+        if name not in ("auto", store.dataset.name):
+            if dataset_named(name).layout:
+                raise InputError(f"{path} is a store of {store.dataset.name}, not of {name}")
+            store.dataset, store.partition, store.split_given = dataset_named(name), None, False
         notes = store.settle_subjects(subject_level)
-        summary = f"Opened a store of {LAYOUTS[store.name].title}: {len(store.labels):,} sequences."
+        summary = f"Opened a store of {store.dataset.title}: {len(store.labels):,} sequences."
         console.print("\n".join([summary, *notes]))
         yield store
         return
     with Archives(scratch=None) as archives:
-        source = Source(path, Naming(name, subject_level, prefer), archives)
+        source = Source(path, naming, archives)
         console.print("\n".join([source.describe(), *describe_drops(source.drops)]))
         yield source
 
 
-def load_sequences(dataset: Dataset, indices: list[int], wanted: frozenset[str], role: str) -> list[Sequence]:
-    sequences = dataset.read(indices)
+def load_sequences(data: Data, indices: list[int], wanted: frozenset[str], role: str) -> list[Sequence]:
+    sequences = data.read(indices)
     missing = sorted(
         wanted - subjects_of(sequence.label for sequence in sequences), key=lambda x: (len(x), x)
     )

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gaitformer.data.alignment import Frames
-from gaitformer.data.description import LAYOUTS
+from gaitformer.data.description import dataset_named
 from gaitformer.data.labels import (
     Naming,
     Tree,
@@ -27,6 +27,7 @@ from gaitformer.data.labels import (
 )
 from gaitformer.data.partitions import DEFAULT_ORIGIN, from_json
 from gaitformer.data.sequence import SIZE, Label, Sequence
+from gaitformer.data.walk_files import naming
 from gaitformer.errors import InputError
 
 FORMAT_VERSION = 1
@@ -56,7 +57,8 @@ class Store:
                 raise InputError(
                     f"{folder} has format {version!r}, and this release reads {FORMAT_VERSION}: upgrade"
                 )
-            self.name, self.where = self.manifest["dataset"], str(folder)
+            with naming(where := str(folder)):
+                self.dataset, self.where = dataset_named(self.manifest["dataset"]), where
             split, index = self.manifest["partition"], json.loads((folder / INDEX).read_bytes())
             self.partition = split and from_json(split, MANIFEST)
             # Release 0.3.0 did not record whether the user had chosen the split.
@@ -69,8 +71,6 @@ class Store:
             count = self.manifest["frames"]
             if (len(starts), starts[-1]) != (len(self.labels) + 1, count) or min(index["length"]) < 1:
                 raise ValueError(f"{INDEX} does not fit {MANIFEST}")
-            if self.name not in LAYOUTS:
-                raise ValueError(f"no dataset is called {self.name!r}")
             self._frames = _map(folder / FRAMES, np.dtype(np.uint8), (count, SIZE, SIZE))
             self._numbers = _map(folder / NUMBERS, NUMBER_TYPE, (count,))
         except InputError:
@@ -86,17 +86,19 @@ class Store:
         walks = [tuple(label.path.split("/")) for label in self.labels]
         if subject_level is not None:
             tree = Tree(self.where, Path(self.where).resolve().parts, walks)
-            naming = Naming("custom" if self.name == "custom" else "auto", subject_level, self.name)
-            name, labels, *_ = label_tree(tree, naming, whole=True)
+            given = Naming(
+                "auto" if self.dataset.layout else self.dataset.name, subject_level, self.dataset.name
+            )
+            dataset, labels, *_ = label_tree(tree, given, whole=True)
             if labels != self.labels:
                 kept = [(x, span) for x, span in zip(labels, self._spans, strict=True) if x and x.subject]
                 if not kept:
                     raise InputError(f"{self.where} has no subjects at --subject-level {subject_level}")
                 self.labels, self._spans = [x for x, _ in kept], [span for _, span in kept]
-                self.name, self.partition, self.split_given = name, None, False
+                self.dataset, self.partition, self.split_given = dataset, None, False
                 if lost := len(walks) - len(kept):
                     return [f"  Left out {lost:,} sequences without a subject."]
-        elif self.name == "custom" and "subject_level" not in self.manifest:
+        elif not self.dataset.layout and "subject_level" not in self.manifest:
             check_named_as_people(self.where, walks)
             try:
                 check_unambiguous(self.where, walks)

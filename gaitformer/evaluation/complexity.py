@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from torch.utils.benchmark import Timer
 
+from gait_kernels import describe_backend
 from gait_kernels.backend import interpreting
+from gaitformer.config.files import load_config
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
-from gaitformer.devices import full_precision
+from gaitformer.console import track
+from gaitformer.devices import describe_device, full_precision, pick_device
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.evaluation.report import Report, format_columns
 from gaitformer.inference.embedding import MAX_ERRORS
 from gaitformer.models.build import new_model
 from gaitformer.models.complexity import CLIP_FRAMES, count_model
 from gaitformer.models.embedder import Embedder
+from gaitformer.outputs import COMPLEXITY, PathLike, check_outputs
 
 # Millions of parameters, and GMAC, on OU-MVLP
 PAPER = {
@@ -35,6 +39,44 @@ _COLUMNS = {
     "clips_per_second": ("Clips/s", ",.1f"),
     "fused_clips_per_second": ("Fused clips/s", ",.1f"),
 }
+
+
+def complexity(
+    *configs: PathLike,
+    speed: bool = True,
+    clips: int | None = None,
+    device: str = "auto",
+    json: PathLike | None = None,
+) -> Report:
+    """Count models' parameters and MACs, and time their embedding. This is `gaitformer complexity`.
+
+    Args:
+        *configs: Presets or YAML files. By default, the six models of the paper's Tables 5 and 10.
+        speed: Whether to time the models too.
+        clips: Clips of 30 frames in a timed batch. By default 64 on a GPU and 2 on a CPU.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        json: A file to write the results to.
+
+    Example:
+        gaitformer.complexity("casiab-small", speed=False).models[0]["parameters"]
+    """
+    models, where = {str(x): load_config(str(x)).model for x in configs or PAPER}, pick_device(str(device))
+    check_outputs({COMPLEXITY: json})
+    clips = clips or (64 if where.type == "cuda" else 2)
+    rows = [
+        count(name, models[name]) | (measure(models[name], where, clips) if speed else {})
+        for name in track(list(models), "Measuring")
+    ]
+    method = {"counts": "one clip of 30 x 64 x 44, with the classifier"}
+    if speed:
+        method["speed"] = (
+            f"embedding {clips} such clips at a time in fp32, the median of {ROUNDS} rounds, on "
+            f"{describe_device(where)} with torch {torch.__version__}; fused is {describe_backend(where)}"
+        )
+    lines = [_format_table(rows), *(f"{name.title()}: {text}." for name, text in method.items())]
+    report = Report("\n".join(lines), method | {"models": rows}, rows)
+    report.write_json(json, COMPLEXITY)
+    return report
 
 
 def count(name: str, config: ModelConfig) -> dict[str, Any]:
@@ -67,10 +109,10 @@ def measure(config: ModelConfig, device: torch.device, clips: int) -> dict[str, 
     return {"clips_per_second": rates[0], "fused_clips_per_second": rates[1] if rates[1:] else None}
 
 
-def report(rows: list[dict[str, Any]]) -> Report:
+def _format_table(rows: list[dict[str, Any]]) -> str:
     columns = {key: style for key, style in _COLUMNS.items() if any(row.get(key) for row in rows)}
     table = [["Model", *(f" {title}" for title, _ in columns.values())]]
     for row in rows:
         cells = ("-" if row[key] is None else format(row[key], style) for key, (_, style) in columns.items())
         table.append([row["model"], *cells])
-    return Report(format_columns(table), {"models": rows}, rows, None)
+    return format_columns(table)

@@ -1,28 +1,24 @@
-"""CASIA-B's and OU-MVLP's protocol: rank-1 for each pair of probe and gallery view (Tables 1, 3 and 9)."""
+"""The cross-view protocol: rank-1 for each pair of probe view and gallery view (Tables 1, 3 and 9)."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
-from gaitformer.evaluation.distances import Comparisons
+from gaitformer.evaluation.protocols import Protocol, Retrieval
 from gaitformer.evaluation.report import Report, format_columns, format_score
 
-# The gallery's conditions, and those of each kind of probe
-CONDITIONS: dict[str, tuple[tuple[str, ...], dict[str, tuple[str, ...]]]] = {
-    "casia-b": (
-        ("nm-01", "nm-02", "nm-03", "nm-04"),
-        {"NM": ("nm-05", "nm-06"), "BG": ("bg-01", "bg-02"), "CL": ("cl-01", "cl-02")},
-    ),
-    "ou-mvlp": (("01",), {"NM": ("00",)}),
-}
+if TYPE_CHECKING:
+    from gaitformer.evaluation.distances import Comparisons
 
 
 @dataclass(frozen=True)
 class Cell:
-    """The probes of one view, searched in the gallery of one view."""
+    """The result of searching the gallery of one view for the probes of one view."""
 
     probes: int
     hits: int
@@ -35,18 +31,71 @@ class Cell:
 
 @dataclass(frozen=True)
 class ViewGrid:
-    """One probe condition. A score is None where there is nothing to take it over."""
+    """The cells of one probe set, such as NM. A score is None if there is no cell to average."""
 
-    cells: dict[str, dict[str, Cell]]  # probe view -> gallery view
+    cells: dict[str, dict[str, Cell]]  # by probe view, and then by gallery view
 
-    def cross_view_cells(self, view: str) -> list[Cell]:
+    def score(self, view: str | None = None, valid_only: bool = False) -> float | None:
+        """The mean over the other gallery views for one probe view, or the mean of those means."""
+        if view is None:
+            return _mean(self.score(x, valid_only) for x in self.cells)
+        return _mean(cell.rank1(valid_only) for cell in self._across(view))
+
+    def searches(self, view: str | None = None) -> dict[str, int]:
+        """Count the searches behind `score`."""
+        cells = [cell for x in self.cells if view in (None, x) for cell in self._across(x)]
+        return {"total": sum(cell.probes for cell in cells), "invalid": sum(cell.invalid for cell in cells)}
+
+    def _across(self, view: str) -> list[Cell]:
         return [cell for gallery_view, cell in self.cells.get(view, {}).items() if gallery_view != view]
 
-    def view_score(self, view: str, valid_only: bool = False) -> float | None:
-        return _mean(cell.rank1(valid_only) for cell in self.cross_view_cells(view))
 
-    def score(self, valid_only: bool = False) -> float | None:
-        return _mean(self.view_score(view, valid_only) for view in self.cells)
+@dataclass(frozen=True)
+class CrossView(Protocol):
+    """Search each gallery view on its own for each probe, and report rank-1 without the identical view.
+
+    Args:
+        gallery: A regular expression for the gallery's conditions, or a dict with one for each probe set.
+        probes: The name of each probe set, with a regular expression for its conditions.
+        both_tables: Also print the table without invalid probes, whose subject a gallery view lacks.
+
+    Example:
+        CrossView(gallery="nm-0[1-4]", probes={"NM": "nm-0[56]", "BG": "bg-0[12]"})
+    """
+
+    gallery: str | dict[str, str]
+    probes: dict[str, str]
+    both_tables: bool = False
+
+    @property
+    def _galleries(self) -> dict[str, str]:
+        return dict.fromkeys(self.probes, self.gallery) if isinstance(self.gallery, str) else self.gallery
+
+    def for_validation(self, labels: list[Label]) -> Protocol:
+        return self if len({label.view for label in labels}) > 1 else Retrieval()
+
+    def check(self, labels: list[Label], partition: Partition) -> None:
+        for role, patterns in (("gallery", self._galleries), ("probe", self.probes)):
+            if not any(_by_view(labels, pattern) for pattern in set(patterns.values())):
+                wanted = ", ".join(dict.fromkeys(patterns.values()))
+                found = ", ".join(sorted({label.condition for label in labels})[:12]) or "no conditions"
+                raise InputError(f"the test subjects have no {role} sequence ({wanted}); found {found}")
+
+    def score(self, comparisons: "Comparisons", partition: Partition) -> Report:
+        labels, grids = comparisons.labels, {}
+        subjects = [subject_id(label.subject) for label in labels]
+
+        def search(probes: list[int], gallery: list[int]) -> Cell:
+            enrolled = {subjects[index] for index in gallery}
+            nearest = zip(probes, comparisons.nearest(probes, gallery), strict=True)
+            hits = sum(subjects[probe] == subjects[found] for probe, found in nearest)
+            return Cell(len(probes), hits, invalid=sum(subjects[probe] not in enrolled for probe in probes))
+
+        for name, pattern in self.probes.items():
+            views, galleries = _by_view(labels, pattern), _by_view(labels, self._galleries[name])
+            grids[name] = ViewGrid({a: {b: search(views[a], galleries[b]) for b in galleries} for a in views})
+        headline = _mean(grid.score() for grid in grids.values())
+        return Report(_format_table(grids, self.both_tables), _to_json(grids), _to_rows(grids), headline)
 
 
 def _mean(scores: Iterable[float | None]) -> float | None:
@@ -54,117 +103,58 @@ def _mean(scores: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _by_view(labels: list[Label], conditions: tuple[str, ...]) -> dict[str, list[int]]:
+def _by_view(labels: list[Label], pattern: str) -> dict[str, list[int]]:
+    """Group by view the indices of the sequences whose condition matches `pattern`."""
+    wanted = {x for x in {label.condition for label in labels} if re.fullmatch(pattern, x, re.IGNORECASE)}
     groups: dict[str, list[int]] = {}
     for index, label in enumerate(labels):
-        if label.condition in conditions:
+        if label.condition in wanted:
             groups.setdefault(label.view, []).append(index)
     return dict(sorted(groups.items()))
 
 
-def check_conditions(labels: list[Label], dataset: str) -> None:
-    found, (gallery, kinds) = {label.condition for label in labels}, CONDITIONS[dataset]
-    probes = [condition for conditions in kinds.values() for condition in conditions]
-    for role, conditions in (("gallery", gallery), ("probe", probes)):
-        if found.isdisjoint(conditions):
-            raise InputError(
-                f"the test subjects have no {role} sequence ({', '.join(conditions)}); "
-                f"found {', '.join(sorted(found)[:12]) or 'no conditions'}"
-            )
-
-
-def score_views(comparisons: Comparisons, dataset: str) -> dict[str, ViewGrid]:
-    """A grid for each kind of probe."""
-    labels = comparisons.labels
-    check_conditions(labels, dataset)
-    subjects = [subject_id(label.subject) for label in labels]
-
-    def search(probes: list[int], gallery: list[int]) -> Cell:
-        hits = sum(
-            subjects[gallery[place]] == subjects[probe]
-            for chunk, rows in comparisons.rows(probes, gallery)
-            for probe, place in zip(chunk, rows.argmin(dim=1).tolist(), strict=True)
-        )
-        enrolled = {subjects[index] for index in gallery}
-        return Cell(len(probes), hits, invalid=sum(subjects[probe] not in enrolled for probe in probes))
-
-    gallery_conditions, kinds = CONDITIONS[dataset]
-    galleries = _by_view(labels, gallery_conditions)
-    return {
-        name: ViewGrid(
-            {
-                view: {gallery_view: search(probes, gallery) for gallery_view, gallery in galleries.items()}
-                for view, probes in _by_view(labels, conditions).items()
-            }
-        )
-        for name, conditions in kinds.items()
-    }
-
-
-def report(grids: dict[str, ViewGrid], both_ways: bool = False) -> Report:
-    """`both_ways` always shows the rows without invalid probes too."""
-    scores = [score for grid in grids.values() if (score := grid.score()) is not None]
-    return Report(
-        format_table(grids, both_ways), to_json(grids), _rows(grids), fmean(scores) if scores else None
-    )
-
-
-def format_table(grids: dict[str, ViewGrid], both_ways: bool = False) -> str:
+def _format_table(grids: dict[str, ViewGrid], both_tables: bool) -> str:
     views = sorted({view for grid in grids.values() for view in grid.cells})
 
     def table(valid_only: bool) -> str:
         rows = [["Probe", *views, "Mean"]]
         for name, grid in grids.items():
-            scores = [*(grid.view_score(view, valid_only) for view in views), grid.score(valid_only)]
-            rows.append([name, *map(format_score, scores)])
+            rows.append([name, *(format_score(grid.score(view, valid_only)) for view in (*views, None))])
         return format_columns(rows)
 
     lines = ["Rank-1 (%) by probe view, identical views excluded", table(valid_only=False)]
-    invalid = sum(_searches(grid)["invalid"] for grid in grids.values())
-    if invalid or both_ways:
-        means = ", ".join(
-            f"{name} {format_score(grid.score(valid_only=True))}" for name, grid in grids.items()
-        )
+    invalid = sum(grid.searches()["invalid"] for grid in grids.values())
+    if invalid or both_tables:
+        means = ", ".join(f"{name} {format_score(x.score(valid_only=True))}" for name, x in grids.items())
         lines.append(
             f"{invalid} searches count as misses: their subject has no gallery sequence at that view."
         )
-        lines.append(f"Without them:\n{table(valid_only=True)}" if both_ways else f"Without them: {means}")
+        lines.append(f"Without them:\n{table(valid_only=True)}" if both_tables else f"Without them: {means}")
     if all(grid.score() is None for grid in grids.values()):
         lines.append("There is no score, because no probe has a gallery at another view.")
     return "\n".join(lines)
 
 
-def to_json(grids: dict[str, ViewGrid]) -> dict[str, Any]:
+def _to_json(grids: dict[str, ViewGrid]) -> dict[str, Any]:
     def by_view(valid_only: bool) -> dict[str, Any]:
-        return {
-            name: {view: grid.view_score(view, valid_only) for view in grid.cells}
-            for name, grid in grids.items()
-        }
+        return {name: {view: x.score(view, valid_only) for view in x.cells} for name, x in grids.items()}
 
     return {
         "rank1": {name: grid.score() for name, grid in grids.items()},
         "rank1_without_invalid": {name: grid.score(valid_only=True) for name, grid in grids.items()},
         "rank1_by_view": by_view(False),
         "rank1_by_view_without_invalid": by_view(True),
-        "searches": {name: _searches(grid) for name, grid in grids.items()},
+        "searches": {name: grid.searches() for name, grid in grids.items()},
         "cells": {name: asdict(grid)["cells"] for name, grid in grids.items()},
     }
 
 
-def _rows(grids: dict[str, ViewGrid]) -> list[dict[str, Any]]:
+def _to_rows(grids: dict[str, ViewGrid]) -> list[dict[str, Any]]:
     rows = []
     for name, grid in grids.items():
-        for view in grid.cells:
-            scores = {"rank1": grid.view_score(view), "rank1_without_invalid": grid.view_score(view, True)}
-            rows.append({"probe": name, "view": view} | scores | _counts(grid.cross_view_cells(view)))
-        scores = {"rank1": grid.score(), "rank1_without_invalid": grid.score(True)}
-        rows.append({"probe": name, "view": "mean"} | scores | _searches(grid))
+        for view in (*grid.cells, None):
+            scores = {"rank1": grid.score(view), "rank1_without_invalid": grid.score(view, valid_only=True)}
+            rows.append(
+                {"probe": name, "view": "mean" if view is None else view} | scores | grid.searches(view)
+            )
     return rows
-
-
-def _counts(cells: list[Cell]) -> dict[str, int]:
-    return {"total": sum(cell.probes for cell in cells), "invalid": sum(cell.invalid for cell in cells)}
-
-
-def _searches(grid: ViewGrid) -> dict[str, int]:
-    return _counts([cell for view in grid.cells for cell in grid.cross_view_cells(view)])

@@ -1,22 +1,20 @@
-"""The distance between two sequences, for many at a time and in bounded memory."""
+"""Distances between embeddings, computed in bounded memory, and the ranks and error rates that follow."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gaitformer.data.sequence import Label, subject_id
-from gaitformer.evaluation.report import Report, format_columns
-
-_RESULT_ELEMENTS = 2**25  # 256 MiB
-_TILE_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}  # on a CPU, a tile stays in cache
+from gaitformer.errors import InputError
 
 FALSE_ACCEPT_PERCENTS = (10, 1, 0.1, 0.01, 0.001, 0.0001)
-_SHIFT = 11  # a bin is an fp32 number without its last bits: at most 2^-12 of its value wide
+_RESULT_ELEMENTS = 2**25  # 256 MiB
+_TILE_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}  # on a CPU, a tile stays in cache
+_SHIFT = 11  # a histogram bin is an fp32 number without its last bits: at most 2^-12 of its value wide
 _BINS = 2 ** (31 - _SHIFT)
-_BLOCK = 2**20
+_BLOCK = 2**20  # distances that are binned at a time
 
 
 def part_distances(probes: Tensor, gallery: Tensor) -> Tensor:
@@ -28,24 +26,17 @@ def part_distances(probes: Tensor, gallery: Tensor) -> Tensor:
 
 
 def distance_rows(
-    embeddings: Tensor,
-    probes: list[int],
-    gallery: list[int],
-    device: torch.device,
-    known: Tensor | None = None,
+    embeddings: Tensor, probes: list[int], gallery: list[int], device: torch.device, known: Tensor
 ) -> Iterator[tuple[list[int], Tensor]]:
-    """Some of `probes` at a time, with their distances to all of `gallery`, which last until the next ones.
+    """Yield a chunk of `probes` at a time, with its distances [chunk, gallery] to the whole gallery.
 
-    Both are indices into `embeddings` [N, parts, dim], of which no large copy is made. With `known`,
-    the gallery's are into that.
+    `probes` index `embeddings`, and `gallery` indexes `known`. Both are [N, parts, dim], and neither is
+    copied whole. Each chunk's distances overwrite those of the chunk before.
     """
-    known = embeddings if known is None else known
     height = max(1, min(len(probes), 1024, _RESULT_ELEMENTS // len(gallery)))
     width = max(32, _TILE_ELEMENTS[device.type] // max(height, embeddings[0].numel() // 16))
-    columns, rows = (
-        torch.tensor(gallery),
-        torch.empty(height, len(gallery), dtype=torch.float64, device=device),
-    )
+    columns = torch.tensor(gallery)
+    rows = torch.empty(height, len(gallery), dtype=torch.float64, device=device)
     for first in range(0, len(probes), height):
         chunk = probes[first : first + height]
         own = embeddings[chunk].to(device, torch.float64)
@@ -55,42 +46,97 @@ def distance_rows(
         yield chunk, rows[: len(chunk)]
 
 
+def subject_indices(labels: list[Label], device: torch.device) -> Tensor:
+    """Number the subjects from 0, and return the number [N] of each sequence's subject."""
+    numbers: dict[str, int] = {}
+    return torch.tensor(
+        [numbers.setdefault(subject_id(x.subject), len(numbers)) for x in labels], device=device
+    )
+
+
 class Comparisons:
-    """Gives distances between sequences, and counts them by whether the two are of one subject."""
+    """Searches among labelled embeddings [N, parts, dim]. `probes` and `gallery` are always indices of them.
+
+    Each distance that a protocol asks for is also counted into a histogram, by whether the two sequences
+    show the same subject. `error_rates` reads the histograms, so no distance is kept or computed twice.
+    Pass `counted=False` to leave a search out of them.
+    """
 
     def __init__(self, embeddings: Tensor, labels: list[Label], device: torch.device) -> None:
+        if not all(chunk.isfinite().all() for chunk in embeddings.split(4096)):
+            raise InputError("some embeddings are not finite, so they cannot be ranked")
         self.embeddings, self.labels, self.device = embeddings, labels, device
-        numbers: dict[str, int] = {}
-        subjects = [numbers.setdefault(subject_id(label.subject), len(numbers)) for label in labels]
-        self._subjects = torch.tensor(subjects, device=device)
+        self._subjects = subject_indices(labels, device)
         self._all, self._same = torch.zeros(2, _BINS, dtype=torch.int64, device=device)
 
-    def rows(self, probes: list[int], gallery: list[int]) -> Iterator[tuple[list[int], Tensor]]:
-        """As `distance_rows`. A sequence's distance to itself is not counted."""
+    def rows(self, probes: list[int], gallery: list[int], counted: bool = True) -> Iterator[Tensor]:
+        """Yield each probe's distances [gallery]. A row is valid until the next one is asked for."""
+        return (row for rows in self._chunks(probes, gallery, counted) for row in rows)
+
+    def nearest(self, probes: list[int], gallery: list[int]) -> list[int]:
+        """The index of each probe's nearest gallery sequence."""
+        return [gallery[x] for rows in self._chunks(probes, gallery) for x in rows.argmin(dim=1).tolist()]
+
+    def match_ranks(self, probes: list[int], gallery: list[int], counted: bool = True) -> list[list[int]]:
+        """For each probe, the ranks of its subject's gallery sequences, in rising order and from 1.
+
+        A tie counts against the match. A probe that is in the gallery too is never matched with itself.
+        """
+        return [_ranks(*search) for search in self._searches(probes, gallery, counted)]
+
+    def match_ranks_by_view(self, probes: list[int], gallery: list[int]) -> Iterator[list[list[int]]]:
+        """For each probe, `match_ranks` without the gallery sequences of its own view, and with them."""
+        labels, numbers = self.labels, dict[str, int]()
+        views = [numbers.setdefault(labels[index].view, len(numbers)) for index in gallery]
+        columns = torch.tensor(views, device=self.device)
+        for probe, (row, matches, own) in zip(probes, self._searches(probes, gallery), strict=True):
+            view = numbers.get(labels[probe].view, -1) if labels[probe].view else -1
+            elsewhere = [place for place in matches if views[place] != view]
+            yield [
+                _ranks(row.masked_fill(columns == view, torch.inf), elsewhere, own),
+                _ranks(row, matches, own),
+            ]
+
+    def _searches(
+        self, probes: list[int], gallery: list[int], counted: bool = True
+    ) -> Iterator[tuple[Tensor, list[int], list[int]]]:
+        """Yield each probe's distances, and its subject's places in the gallery without and with itself."""
+        subjects, places = self._subjects.tolist(), dict[int, list[int]]()
+        for place, index in enumerate(gallery):
+            places.setdefault(subjects[index], []).append(place)
+        for probe, row in zip(probes, self.rows(probes, gallery, counted), strict=True):
+            own = places.get(subjects[probe], [])
+            yield row, [place for place in own if gallery[place] != probe], own
+
+    def _chunks(self, probes: list[int], gallery: list[int], counted: bool = True) -> Iterator[Tensor]:
         columns = torch.tensor(gallery, device=self.device)
         subjects, height = self._subjects[columns], max(1, _BLOCK // len(gallery))
-        for chunk, rows in distance_rows(self.embeddings, probes, gallery, self.device):
+        for chunk, rows in distance_rows(self.embeddings, probes, gallery, self.device, self.embeddings):
             own = torch.tensor(chunk, device=self.device)
-            for indices, block in zip(own.split(height), rows.split(height), strict=True):
+            for indices, block in zip(own.split(height), rows.split(height), strict=True) if counted else ():
                 bins = block.float().view(torch.int32).bitwise_right_shift_(_SHIFT).bitwise_and_(_BINS - 1)
                 row, column = (self._subjects[indices, None] == subjects).nonzero(as_tuple=True)
                 itself, same = indices[row] == columns[column], bins[row, column]
                 _count(self._all, bins.flatten(), 1)
-                _count(self._all, same[itself], -1)
+                _count(self._all, same[itself], -1)  # a sequence and itself are no pair
                 _count(self._same, same[~itself], 1)
-            yield chunk, rows
+            yield rows
 
     def error_rates(self) -> dict[str, Any] | None:
-        """In percent. None unless there are pairs of both kinds."""
-        # Below each bin's lower edge
-        same, other = ((x.cumsum(0) - x).cpu() for x in (self._same, self._all - self._same))
+        """The equal-error rate and thresholds of the counted pairs, in percent. None without both kinds.
+
+        A threshold is the edge of a bin and accepts the distances below it, so its rates are exact counts.
+        """
+        same, other = (
+            (x.cumsum(0) - x).cpu() for x in (self._same, self._all - self._same)
+        )  # below each bin
         genuine, impostor = int(self._same.sum()), int(self._all.sum() - self._same.sum())
         if not (genuine and impostor):
             return None
         accepts, rejects = 100 * other.double() / impostor, 100 * (genuine - same).double() / genuine
         equal = int((accepts - rejects).abs().argmin())
         allowed = {x: count for x in FALSE_ACCEPT_PERCENTS if (count := impostor // round(100 / x))}
-        # The strictest accepts none. One more pair would be the nearest of all with this chance.
+        # The strictest threshold accepts no impostor. One more impostor would pass it with this chance.
         allowed[float(f"{100 / (impostor + 1):.2g}")] = 0
         thresholds = []
         for percent, count in allowed.items():
@@ -105,6 +151,16 @@ class Comparisons:
         }
 
 
+def _ranks(row: Tensor, matches: list[int], own: list[int]) -> list[int]:
+    """Rank the distances at `matches` among those that are not at `own`. This overwrites `row`."""
+    if not matches:
+        return []
+    distances = row[matches].sort().values
+    row[own] = torch.inf
+    rivals = torch.bucketize(row[row <= distances[-1]], distances).bincount(minlength=len(distances))
+    return (rivals + 1).cumsum(dim=0).tolist()
+
+
 def _count(counts: Tensor, bins: Tensor, sign: int) -> None:
     if len(bins):
         first = int(bins.min())
@@ -114,17 +170,3 @@ def _count(counts: Tensor, bins: Tensor, sign: int) -> None:
 
 def _edge(index: int) -> float:
     return torch.tensor(index << _SHIFT, dtype=torch.int32).view(torch.float32).item()
-
-
-def with_error_rates(report: Report, rates: dict[str, Any] | None) -> Report:
-    lines = [report.text]
-    if rates:
-        lines.append(
-            f"Verification, on {rates['same_person_pairs']:,} pairs of one person and "
-            f"{rates['other_pairs']:,} of two.\n"
-            f"The equal-error rate is {rates['eer']:.2f}%, at a distance of {rates['eer_threshold']:.4g}."
-        )
-        rows = [[f"{x['far']:g}%", f"{x['frr']:.1f}%", f"{x['threshold']:.4g}"] for x in rates["thresholds"]]
-        header = ["False accepts", " False rejects", " Threshold"]
-        lines.append(format_columns([header, *rows]))
-    return replace(report, text="\n".join(lines), json=report.json | {"verification": rates})

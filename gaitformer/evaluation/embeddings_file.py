@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gaitformer.data.sequence import Label, clean_name
 from gaitformer.errors import InputError
-from gaitformer.outputs import EMBEDDINGS, writing
+from gaitformer.outputs import EMBEDDINGS, PathLike, writing
 
 FORMAT_VERSION = 1
 _FIELDS = ("subjects", "conditions", "views", "paths")
@@ -40,7 +40,7 @@ class Embeddings(NamedTuple):
         )
 
 
-def write_embeddings(path: Path, embeddings: Embeddings) -> None:
+def write_embeddings(path: PathLike, embeddings: Embeddings) -> None:
     arrays: dict[str, Any] = dict(
         zip(_FIELDS, map(np.array, zip(*embeddings.labels, strict=True)), strict=True)
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from textwrap import indent
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 
 from gaitformer.console import printable, some
 from gaitformer.data.seen import Seen, names_of
-from gaitformer.data.sequence import Label, subject_id
+from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
-from gaitformer.evaluation.distances import distance_rows
+from gaitformer.evaluation.distances import distance_rows, subject_indices
 from gaitformer.evaluation.embeddings_file import Embeddings
-from gaitformer.evaluation.report import read_results
+from gaitformer.evaluation.report import format_columns, read_results
 
 # A stranger is compared with every gallery sequence, so a search accepts one more often than a pair does.
 MAX_STRANGER_PERCENT = 5
@@ -126,15 +127,13 @@ def rank_people(
     period: int,
     device: torch.device,
 ) -> list[Answer]:
-    numbers: dict[str, int] = {}
-    owners = [numbers.setdefault(subject_id(label.subject), len(numbers)) for label in gallery.labels]
-    people = torch.tensor(owners, device=device)
+    people = subject_indices(gallery.labels, device)
     short_gallery, short_probes, answers = too_short(gallery, period), too_short(probes, period), []
-    every = list(range(len(probes.labels))), list(range(len(owners)))
+    every = list(range(len(probes.labels))), list(range(len(people)))
     for chunk, rows in distance_rows(probes.values, *every, device, gallery.values):
         sizes = probes.values[chunk].norm(dim=2).mean(dim=1).tolist()
         nearest = (
-            pair for block in rows.split(_BLOCK // len(owners) + 1) for pair in _nearest(block, people, top)
+            pair for block in rows.split(_BLOCK // len(people) + 1) for pair in _nearest(block, people, top)
         )
         for index, size, pairs in zip(chunk, sizes, nearest, strict=True):
             ranking = [
@@ -217,10 +216,9 @@ def _format_answer(answer: Answer) -> str:
     lines = [f"{answer.probe}: {verdict}{flag * answer.too_short}"]
     if answer.in_gallery:
         lines.append("  This probe is also in the gallery, so it has found itself. That tests nothing.")
-    width = max(len("Person"), *(len(x.subject) for x in answer.ranking))
-    lines.append(f"  Rank  {'Person':<{width}}  Distance  Nearest sequence")
-    lines += [
-        f"  {rank:>4}  {x.subject:<{width}}  {x.distance:>8.4f}  {x.nearest}{flag * x.too_short}"
-        for rank, x in enumerate(answer.ranking, start=1)
-    ]
-    return "\n".join(map(printable, lines))
+    rows = [["Rank", "Person", "Distance", "Nearest sequence"]]
+    for rank, x in enumerate(answer.ranking, start=1):
+        rows.append(
+            [str(rank), printable(x.subject), f"{x.distance:.4f}", printable(x.nearest) + flag * x.too_short]
+        )
+    return "\n".join([*map(printable, lines), indent(format_columns(rows, left=(1, 3), gap="  "), " ")])

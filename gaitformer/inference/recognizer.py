@@ -1,10 +1,10 @@
-"""A trained run, ready to use: what `gaitformer.load` gives."""
+"""`gaitformer.load` gives a `Recognizer`: a trained run that embeds walks and identifies people."""
 
-import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable
+from contextlib import closing
 from functools import cached_property
-from itertools import compress, count, groupby
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,15 +13,17 @@ from torch import Tensor
 
 from gaitformer.console import counting, printable, some
 from gaitformer.data.archives import Archives
-from gaitformer.data.inputs import Inputs, Item, Purpose, absolute, from_memory, gather, keep_apart
-from gaitformer.data.labels import is_person, people
+from gaitformer.data.inputs import Inputs, Item, absolute, is_path, keep_apart
+from gaitformer.data.labels import Naming
+from gaitformer.data.reading import Reading
 from gaitformer.data.sampling import Sampling
-from gaitformer.data.sequence import Label, Sequence, subject_id
-from gaitformer.data.source import describe_drops
+from gaitformer.data.sequence import Drop, Label, Sequence, is_person, people, subject_id
+from gaitformer.data.source import default_workers, describe_drops, in_order
 from gaitformer.devices import DTYPES, describe_path, pick_device
 from gaitformer.errors import InputError, needs_extra
-from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings
-from gaitformer.inference.embedding import BatchEmbedder, embed_items
+from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings, write_embeddings
+from gaitformer.evaluation.report import write_results
+from gaitformer.inference.embedding import BatchEmbedder
 from gaitformer.inference.identify import (
     Identification,
     Origin,
@@ -30,25 +32,41 @@ from gaitformer.inference.identify import (
     rank_people,
     read_thresholds,
 )
-from gaitformer.outputs import holds_embeddings
+from gaitformer.outputs import ANSWERS, EMBEDDINGS, PathLike, check_outputs, holds_embeddings
 from gaitformer.runs import Run, load_run, weights_digest
 
-PathLike = str | os.PathLike[str]
+_HELD_FRAMES = 2**15  # read before they are embedded: 128 MiB
 
 
 class _Part(NamedTuple):
+    """Embeddings from one file, or from one batch of inputs."""
+
     embeddings: Embeddings
     origins: list[str]  # of each row: see `Item`
     trained_on: list[bool] | None  # whether the weights have seen each row's subject
 
 
 def load(
-    run: PathLike, fused: bool = False, *, device: str = "auto", all_frames: bool = False,
-    batch_size: int | None = None, precision: str = "fp32",
-) -> "Recognizer":  # fmt: skip
-    """A run folder, on a GPU if there is one. It samples frames as `eval` does, or takes them all.
+    run: PathLike,
+    fused: bool = False,
+    *,
+    device: str = "auto",
+    all_frames: bool = False,
+    batch_size: int | None = None,
+    precision: str = "fp32",
+) -> "Recognizer":
+    """Load a trained run, to embed walks and to identify people.
 
-    `precision` is what the network computes in: fp32, bf16 or fp16. Embeddings are fp32 in all three.
+    Args:
+        run: A folder that `train` wrote.
+        fused: Use the fused operations, which are faster and give the same result.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        all_frames: Embed every frame of a walk. By default frames are sampled, as the run's config says.
+        batch_size: Sequences in a batch. By default 64 on a GPU and 4 on a CPU.
+        precision: What the network computes in: "fp32", "bf16" or "fp16". The embeddings are always fp32.
+
+    Example:
+        embeddings = gaitformer.load("runs/small", fused=True).embed("people/alice/walk1")  # [1, parts, dim]
     """
     if precision not in DTYPES:
         raise InputError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
@@ -61,19 +79,22 @@ def load(
 
 
 class Recognizer:
-    """Its methods take one of these or a list of them: the path of a walk's folder of frames or of its one
-    file, or of a folder, archive or store of many; masks [T, height, width]; a result of `read_sequence`.
+    """A trained run that embeds walks and identifies people. `gaitformer.load` makes one.
+
+    Wherever a method takes walks, pass one of these or a list of them: the path of a walk (a folder of
+    frames, or one file); the path of a folder, archive or store of many; masks [T, height, width] as an array
+    or a tensor; or a result of `read_sequence`.
     """
 
     def __init__(self, run: Run, sampling: Sampling, batch_size: int | None, precision: str) -> None:
-        self.config, self.model, self.sampling = run.config, run.model, sampling
+        self.run, self.config, self.model, self.sampling = run, run.config, run.model, sampling
         self.path = describe_path(run.model.fused, run.model.device, precision, run.config.model)
         self.warn: Callable[[str], None] = lambda text: warnings.warn(printable(text), stacklevel=4)
-        self._seen = run.seen
-        self._batches = BatchEmbedder(run.model, sampling, batch_size, precision)
+        self.batches = BatchEmbedder(run.model, sampling, batch_size, precision)
 
     @cached_property
     def weights(self) -> str:
+        """A digest of the model, which is stored with its embeddings and results."""
         return weights_digest(self.model)
 
     @property
@@ -81,24 +102,48 @@ class Recognizer:
         return Origin(self.weights, str(self.sampling))
 
     def embed(self, sequences: Any) -> Tensor:
-        """[N, parts, dim] on the CPU, in the order given. A bad sequence raises, so no row shifts."""
+        """Return the embeddings [N, parts, dim] on the CPU, in the order given.
+
+        A walk that cannot be read raises ValueError, so that the rows always line up with the input.
+        """
         with Archives(scratch=None) as archives:
-            inputs = _collect([_as_list(sequences)], archives, Purpose(named=False))
+            inputs = Inputs(archives, self._naming(), needs_subjects=False)
+            inputs.add(_as_list(sequences))
             return self._embed(inputs, inputs.items, _refuse).embeddings.values
 
     def embed_labelled(
-        self, sequences: Any, *, subject_level: int | None = None, merge_people: bool = False
+        self,
+        sequences: Any,
+        *,
+        subject_level: int | None = None,
+        merge_people: bool = False,
+        out: PathLike | None = None,
     ) -> tuple[Embeddings, list[str]]:
-        """Each once, with its label. A bad one is skipped with a warning; the list has each one's cause.
+        """Embed each walk once, and label it by its path. This is `gaitformer embed`.
 
-        `subject_level` is the depth of the people's folders within each path: 1 for its entries, 0 for the
-        path itself. A name that several trees hold is several people, unless `merge_people`.
+        Args:
+            subject_level: How deep the people's folders lie in each path: 0 for itself, 1 for its entries.
+            merge_people: Take a name that occurs in several paths for one person, not for several.
+            out: A .npz file to write the embeddings to.
+
+        Returns:
+            The embeddings, with `values` [N, parts, dim] and `labels`; and a line for each walk that could
+            not be read, and was skipped with a warning.
+
+        Example:
+            gallery, skipped = model.embed_labelled("people", out="gallery.npz")
         """
+        if out and Path(out).suffix.lower() != ".npz":
+            raise InputError(f"--out must end in .npz, got {out}")
+        check_outputs({EMBEDDINGS: out}, filter(is_path, given := _as_list(sequences)))
         skipped: list[str] = []
         with Archives(scratch=None) as archives:
-            inputs = _collect([_as_list(sequences)], archives, Purpose(subject_level=subject_level))
-            part = self._embed_each_once(inputs, skipped)
-        return self._join([part], merge_people), skipped
+            inputs = Inputs(archives, self._naming(subject_level))
+            inputs.add(given)
+            embeddings = self._join([self._embed_each_once(inputs, skipped)], merge_people)
+        if out:
+            write_embeddings(out, embeddings)
+        return embeddings, skipped
 
     def identify(
         self,
@@ -110,26 +155,37 @@ class Recognizer:
         far: float | None = None,
         subject_level: int | None = None,
         merge_people: bool = False,
+        json: PathLike | None = None,
     ) -> Identification:
-        """`gallery` has a folder for each person; a list of lists is several galleries, searched together.
+        """Rank the gallery's people for each probe. This is `gaitformer identify`.
 
-        Both may include embeddings files of these weights. `calibration` is the JSON of `eval` or `score`,
-        and `far` one of its false-accept rates, in percent. `subject_level` and `merge_people` are those of
-        `embed_labelled`, for the gallery.
+        Args:
+            probes: Walks, or embeddings that these weights made: a file, or a result of `embed_labelled`.
+            gallery: The same, with a folder for each person. A list of lists is several galleries.
+            top: How many people to list for each probe.
+            calibration: The JSON of `evaluate` or `score` for this run. Without it, people are only ranked.
+            far: One of the calibration's false-accept rates, in percent. By default it suits the gallery.
+            subject_level, merge_people: As in `embed_labelled`, for the gallery.
+            json: A file to write the answers to.
+
+        Example:
+            model.identify("walks/unknown-1", gallery="people").answers[0].ranking[0].subject
         """
-        if top < 1 or (far is not None and calibration is None):
-            raise InputError("top must be at least 1, and a false-accept rate needs a calibration")
-        thresholds = read_thresholds(Path(calibration), self.origin, self._seen, far) if calibration else []
-        given = _as_list(gallery)
+        if top < 1:
+            raise InputError(f"top must be at least 1, got {top}")
+        if far is not None and calibration is None:
+            raise InputError("a false-accept rate needs a calibration")
+        probes, given = _as_list(probes), _as_list(gallery)
         galleries = given if all(isinstance(x, list) for x in given) else [given]
+        check_outputs({ANSWERS: json}, filter(is_path, chain(probes, *galleries, [calibration])))
+        thresholds = (
+            read_thresholds(Path(calibration), self.origin, self.run.seen, far) if calibration else []
+        )
         skipped: list[str] = []
-        with Archives(scratch=None) as archives:  # what can be refused is refused before any embedding
-            sides = [
-                self._open(groups, archives, purpose)
-                for groups, purpose in (
-                    ([_as_list(probes)], Purpose(named=False)),
-                    (galleries, Purpose(subject_level=subject_level, gallery=True)),
-                )
+        with Archives(scratch=None) as archives:
+            sides = [  # both are opened first, so that bad input is refused before any embedding
+                self._open([probes], Inputs(archives, self._naming(), needs_subjects=False)),
+                self._open(galleries, Inputs(archives, self._naming(subject_level), is_gallery=True)),
             ]
             asked, known = (
                 saved + ([self._embed_each_once(inputs, skipped, bool(saved))] if inputs else [])
@@ -143,40 +199,43 @@ class Recognizer:
             self.warn(f"{twice:,} of {len(answers):,} probes are also in the gallery, and match themselves.")
         names = sorted({subject_id(label.subject): label.subject for label in enrolled.labels}.values())
         too_loose = thresholds[-1] if thresholds and not threshold else None
-        return Identification(answers, threshold, names, len(enrolled.labels), skipped, too_loose)
+        found = Identification(answers, threshold, names, len(enrolled.labels), skipped, too_loose)
+        if json:
+            write_results(json, ANSWERS, self.origin._asdict() | found.to_json())
+        return found
 
     def export(self, path: PathLike) -> float:
-        """Write an ONNX file once it has passed its check. Gives the largest relative error in that."""
+        """Write the model as an ONNX file, after checking it. Return the check's largest error."""
         with needs_extra("export"):
             from gaitformer.inference.export import export_onnx
 
             return export_onnx(self.model, Path(path), self.origin._asdict())
 
-    def _open(
-        self, groups: list[list[Any]], archives: Archives, purpose: Purpose
-    ) -> tuple[list[_Part], Inputs | None]:
-        """What is embedded already, and the rest if there is any."""
+    def _naming(self, subject_level: int | None = None) -> Naming:
+        return Naming(subject_level=subject_level, prefer=self.config.split.dataset)
+
+    def _open(self, groups: list[list[Any]], inputs: Inputs) -> tuple[list[_Part], Inputs | None]:
+        """Read the saved embeddings among `groups`, and add the rest to `inputs` (None if no rest)."""
         given = [x for group in groups for x in group if _is_saved(x)]
         parts = (self._saved(x, number) for number, x in enumerate(given, start=1))
         saved = list({part.origins[0]: part for part in parts}.values())
-        rest = [own for group in groups if (own := [x for x in group if not _is_saved(x)])]
-        return saved, _collect(rest, archives, purpose) if rest or not saved else None
+        for group in groups:
+            inputs.add([x for x in group if not _is_saved(x)])
+        return saved, None if saved and len(given) == sum(map(len, groups)) else inputs
 
     def _saved(self, given: Embeddings | PathLike, number: int) -> _Part:
         if isinstance(given, Embeddings):
             name, saved, origin = "a set of embeddings", given, str(Path.cwd() / f"embeddings {number}")
         else:
             name, saved, origin = str(given), read_embeddings(Path(given)), str(Path(given).resolve())
-        check_origin(
-            name, saved.weights, saved.sampling, self.origin, "embed its sequences again with this run"
-        )
-        if saved.values.shape[1:] != self._batches.shape or not saved.values.isfinite().all():
-            raise InputError(
-                f"{name} is damaged: its embeddings are not finite, or not of this model's shape"
-            )
+        check_origin(name, saved.weights, saved.sampling, self.origin, "embed it again with this run")
+        if saved.values.shape[1:] != self.batches.shape or not saved.values.isfinite().all():
+            raise InputError(f"{name} is damaged: its embeddings are not finite, or have the wrong shape")
         return _Part(saved, [origin] * len(saved.labels), None)
 
     def _embed_each_once(self, inputs: Inputs, skipped: list[str], has_others: bool = False) -> _Part:
+        """Embed `inputs` without repeats. A bad walk is skipped, unless it is the only input."""
+
         def skip(problem: str) -> None:
             skipped.append(problem)
             self.warn(f"Skipped: {problem}")
@@ -190,26 +249,40 @@ class Recognizer:
         return self._embed(inputs, list(items.values()), skip if several else _refuse)
 
     def _embed(self, inputs: Inputs, items: list[Item], on_error: Callable[[str], None]) -> _Part:
+        """Read and embed `items`, a few hundred at a time. `on_error` is told why a walk gets no row."""
         for problem in inputs.skipped:
             on_error(problem)
-        result = embed_items(self._batches, items, on_error)
-        for line in inputs.notes + describe_drops(result.lost_files):
+        values, kept = torch.empty(len(items), *self.batches.shape), list[Item]()
+        frames, lost = list[int](), list[Drop]()
+        with counting("Embedding", len(items)) as advance, closing(_read(items, on_error)) as windows:
+            for window in windows:
+                embedded = self.batches([Sequence(x.label, y.frames, y.numbers) for x, y in window], advance)
+                if not embedded.isfinite().all():
+                    raise InputError("the model gives embeddings that are not finite")
+                values[len(kept) : len(kept) + len(window)] = embedded
+                for item, reading in window:
+                    kept.append(item)
+                    frames.append(len(reading.frames))
+                    files = [drop for drop in reading.drops if drop.what != "frame"]
+                    lost += [drop._replace(path=f"{item.label.path}/{drop.path}") for drop in files]
+        for line in inputs.notes + describe_drops(lost):
             self.warn(line.strip())
-        kept = [items[index] for index in result.kept]
         labels = [item.label for item in kept]
-        embeddings = Embeddings(result.values, labels, str(self.sampling), self.weights, result.frames)
+        embeddings = Embeddings(values[: len(kept)], labels, str(self.sampling), self.weights, frames)
         return _Part(embeddings, [item.origin for item in kept], self._trained_on(kept))
 
     def _trained_on(self, items: list[Item]) -> list[bool] | None:
-        if self._seen is None:
+        """Whether the weights were trained on each item's subject. None if the run does not record that."""
+        if (record := self.run.seen) is None:
             return None
         trees: dict[tuple[str, str], list[Label]] = {}
         for item in items:
             trees.setdefault((item.dataset, item.origin), []).append(item.label)
-        seen = {tree: self._seen.among(tree[0], labels) for tree, labels in trees.items()}
+        seen = {tree: record.among(tree[0], labels) for tree, labels in trees.items()}
         return [subject_id(x.label.subject) in seen[x.dataset, x.origin] for x in items]
 
     def _join(self, parts: list[_Part], merge_people: bool) -> Embeddings:
+        """Concatenate the parts, keeping people of the same name apart unless `merge_people`."""
         labels = [label for part in parts for label in part.embeddings.labels]
         if not labels:
             raise InputError("none of the sequences can be embedded")
@@ -230,11 +303,10 @@ class Recognizer:
         )
 
     def _enrolled(self, gallery: Embeddings) -> Embeddings:
+        """The rows of the gallery that have a subject."""
         named = [index for index, label in enumerate(gallery.labels) if is_person(label.subject)]
         if not named:
-            raise InputError(
-                "the gallery's sequences need their people's names: give a folder for each person"
-            )
+            raise InputError("the gallery's walks need their people's names: give a folder for each person")
         if others := len(gallery.labels) - len(named):
             self.warn(f"Left out {others:,} gallery sequences that have no subject.")
         return gallery.rows(named)
@@ -244,34 +316,35 @@ def _refuse(problem: str) -> NoReturn:
     raise InputError(problem)
 
 
-def _is_path(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike)
+def _read(
+    items: list[Item], on_error: Callable[[str], None]
+) -> Generator[list[tuple[Item, Reading]], None, None]:
+    """Read the walks in threads, and yield them in windows of about `_HELD_FRAMES` frames."""
+
+    def read(index: int) -> Reading | str:
+        try:
+            return items[index].read()
+        except (InputError, OSError) as error:
+            return str(error)
+
+    window, held = [], 0
+    with closing(in_order(read, range(len(items)), default_workers())) as readings:
+        for item, reading in zip(items, readings, strict=True):
+            if isinstance(reading, str):
+                on_error(reading)
+                continue
+            window.append((item, reading))
+            if (held := held + len(reading.frames)) >= _HELD_FRAMES:
+                yield window
+                window, held = [], 0
+    yield window
 
 
 def _is_saved(given: Any) -> bool:
     """A .npz file holds either embeddings or a walk."""
-    return isinstance(given, Embeddings) or (_is_path(given) and holds_embeddings(Path(given)))
+    return isinstance(given, Embeddings) or (is_path(given) and holds_embeddings(Path(given)))
 
 
 def _as_list(given: Any) -> list[Any]:
-    single = _is_path(given) or isinstance(given, Sequence | Embeddings) or getattr(given, "ndim", 4) < 4
+    single = is_path(given) or isinstance(given, Sequence | Embeddings) or getattr(given, "ndim", 4) < 4
     return [given] if single else list(given)
-
-
-def _collect(groups: list[list[Any]], archives: Archives, purpose: Purpose) -> Inputs:
-    """Each group's paths are labelled together."""
-    if (level := purpose.subject_level) is not None and level < 0:
-        raise InputError(f"subject_level must be at least 0, got {level}")
-    inputs, places = Inputs(), count()
-    with counting("Looking for sequences") as progress:
-        for given in groups:
-            for are_paths, group in groupby(given, _is_path):
-                walks = [(next(places), walk) for walk in group]
-                if are_paths:
-                    found = gather([Path(path) for _, path in walks], archives, progress, purpose)
-                    inputs.items += found.items
-                    inputs.skipped += found.skipped
-                    inputs.notes += found.notes
-                else:
-                    inputs.items += [from_memory(walk, f"sequence {index}") for index, walk in walks]
-    return inputs

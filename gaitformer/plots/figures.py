@@ -1,27 +1,14 @@
-"""What all plots share: a figure that needs no display, heat maps, and saving."""
+"""What all plots share: a figure that needs no display, and heat maps."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from gaitformer.outputs import PLOT, PLOT_MAKER, writing
-
 FRAME = "Frame number"
-
-
-@contextmanager
-def plain_text() -> Iterator[None]:
-    """A $ in a path or in a subject's name is no formula."""
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "axes.titlesize": "medium"}):
-        yield
 
 
 def new_figure(title: str, width: float, height: float) -> Figure:
@@ -42,8 +29,3 @@ def heat_map(axes: Axes, x: ArrayLike, y: ArrayLike, values: ArrayLike, **style:
 def _edges(centres: ArrayLike) -> ArrayLike:
     points = np.asarray(centres, float)
     return np.concatenate([points[:1] - 0.5, (points[1:] + points[:-1]) / 2, points[-1:] + 0.5])
-
-
-def save(figure: Figure, path: Path) -> None:
-    with writing(path, PLOT) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": PLOT_MAKER})

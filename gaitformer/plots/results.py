@@ -4,9 +4,8 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.manifold import TSNE
 
-from gaitformer.data.labels import people as named_people
+from gaitformer.data.sequence import people as named_people
 from gaitformer.errors import InputError
 from gaitformer.evaluation.cross_view import Cell, ViewGrid
 from gaitformer.evaluation.distances import part_distances
@@ -23,6 +22,8 @@ def tsne(paths: list[Path], people: int, seed: int) -> Figure:
     """A panel for each file, of the same people, whom `seed` draws."""
     if not 2 <= people <= MAX_PEOPLE or seed >= 2**32:
         raise InputError(f"--people must be from 2 to {MAX_PEOPLE}, and --seed below 2^32")
+    from sklearn.manifold import TSNE  # it is slow to import, and only this plot needs it
+
     files, rng = list(map(read_embeddings, paths)), np.random.default_rng(seed)
     shared = sorted(set.intersection(*(set(named_people(file.labels)) for file in files)))
     if len(shared) < 2:
@@ -59,7 +60,7 @@ def _read_grids(path: Path) -> dict[str, ViewGrid]:
     except (TypeError, AttributeError):
         grids = {}
     if not grids:
-        raise InputError(f"{path} has no scores by view; only the protocols casia-b and ou-mvlp give them")
+        raise InputError(f"{path} has no scores by view; only a cross-view protocol gives them")
     return grids
 
 

@@ -1,9 +1,9 @@
-"""An ablation's folder.
+"""Trains and scores the variants of a config over several seeds. The output folder holds:
 
 VARIANT/variant.json   the format's version, and the settings and data that all its seeds share
 VARIANT/seed-N/        a run; its eval.json is written last, and marks it as done
 VARIANT/seed-N.log     what training and evaluation printed
-results.json, .csv     the summary
+results.json, .csv     each variant's mean and standard deviation
 """
 
 import hashlib
@@ -13,9 +13,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import fmean, stdev
@@ -23,22 +24,34 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gaitformer import registry
 from gaitformer.config.files import dump_config, flatten_config, parse_config
 from gaitformer.config.schema import Config
-from gaitformer.console import console, duration, track
-from gaitformer.data.source import Dataset, default_workers, in_order
-from gaitformer.errors import InputError, Stopped
+from gaitformer.console import console, duration, exit_status, track
+from gaitformer.data.description import dataset_named
+from gaitformer.data.source import Data, default_workers, in_order, open_dataset
+from gaitformer.devices import pick_device
+from gaitformer.errors import GaitFormerError, InputError, Stopped
 from gaitformer.evaluation.report import Report, format_columns, format_score, read_results
-from gaitformer.outputs import ABLATION_RECORD, write_output
-from gaitformer.training.ablation_grids import Variant
+from gaitformer.inference.evaluate import evaluate
+from gaitformer.outputs import (
+    ABLATION_CSV,
+    ABLATION_JSON,
+    ABLATION_RECORD,
+    PathLike,
+    check_outputs,
+    lock_folder,
+    write_output,
+)
+from gaitformer.training.ablation_grids import Variant, read_grid
 from gaitformer.training.checkpoint import summarise_data
+from gaitformer.training.data import load_training_data
+from gaitformer.training.loop import Job, train
 from gaitformer.training.signals import stop_requests
 
 FORMAT_VERSION = 1
 _RECORD = "variant.json"
 _SAMPLED = 16
-
-Main = Callable[[list[str]], int]
 
 
 class Cell(NamedTuple):
@@ -60,21 +73,91 @@ class Cell(NamedTuple):
     def scores(self) -> Path:
         return self.run / "eval.json"
 
-    @property
-    def is_done(self) -> bool:
-        """Release 0.3.0 counted the probe's own view on own data, so those runs are scored again."""
+    def rank1(self) -> dict[str, float | None] | None:
+        """The run's rank-1 for each probe set, or None if it has yet to be scored."""
         if not self.scores.exists():
-            return False
+            return None
         try:
             results = read_results(self.scores)
-        except InputError:
+            rank1, protocol = results.get("proxy", results)["rank1"], results["protocol"]
+        except (InputError, KeyError):
             raise InputError(f"{self.scores} is damaged; remove it, and that run is scored again") from None
-        return results.get("protocol") != "custom" or "training_subjects" in results
+        if "training_subjects" not in results and not dataset_named(protocol).published:
+            return None  # release 0.3.0 left the probe's own view in the gallery
+        return (
+            rank1 if isinstance(rank1, dict) else {"proxy rank-1" if "proxy" in results else "rank-1": rank1}
+        )
 
 
-def plan_cells(out: Path, variants: list[Variant], seeds: list[int]) -> list[Cell]:
-    """Seed by seed, so that a grid that is stopped early still compares all its variants."""
-    return [Cell(x, seed, out / x.name / f"seed-{seed}") for seed in seeds for x in variants]
+def ablate(
+    grid: PathLike,
+    config: PathLike,
+    *,
+    data: PathLike,
+    out: PathLike,
+    seeds: Iterable[int] = (0, 1),
+    jobs: int = 1,
+    subject_level: int | None = None,
+    fused: bool = False,
+    device: str = "auto",
+    **settings: Any,
+) -> Report:
+    """Train and score each variant of a grid with each seed. This is `gaitformer ablate`.
+
+    Finished runs are kept, so calling it again continues, or adds seeds and variants. Each run has a process
+    of its own: in a script, call this under `if __name__ == "__main__":`.
+
+    Args:
+        grid: A built-in grid, such as "components", or a YAML file of lines like `small: {model.blocks: 2}`.
+        config: The preset or YAML file that the variants change.
+        out: The folder for the runs and the results.
+        seeds: Each variant is trained once with each of these.
+        jobs: How many runs go on at a time. They share the cores, or take the GPUs in turn.
+        data, subject_level, fused, device, **settings: As in `train`. A variant's own settings win.
+
+    Returns:
+        The results. `rank1[variant][probe set]` has the `mean`, the `deviation` and each seed's score.
+
+    Example:
+        results = gaitformer.ablate("components", "casiab-small", data=store, out="runs/ablation", steps=2000)
+        print(results.rank1["full"]["NM"]["mean"])
+    """
+    variants, out, seeds = read_grid(str(grid), str(config), settings), Path(out), list(seeds)
+    if len(set(seeds)) < len(seeds):
+        raise InputError("--seeds names a seed twice")
+    check_outputs({ABLATION_JSON: out / "results.json", ABLATION_CSV: out / "results.csv"})
+    where = str(pick_device(str(device)))
+    devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if where == "cuda" else [where]
+    with open_dataset(data, variants[0].config.split.dataset, subject_level) as opened:
+        digest = data_digest(opened)
+
+    out.mkdir(parents=True, exist_ok=True)
+    with lock_folder(out):
+        for variant in variants:
+            claim(out, variant, digest)
+        # Seed by seed, so that an ablation that is stopped early still compares all its variants.
+        cells = [Cell(x, seed, out / x.name / f"seed-{seed}") for seed in seeds for x in variants]
+        left = [cell for cell in cells if cell.rank1() is None]
+        console.print(f"{len(cells) - len(left)} of {len(cells)} runs are done.")
+        work = partial(_train_and_score, devices=devices, data=data, subject_level=subject_level, fused=fused)
+        failed = run_cells(left, work, max(1, min(jobs, len(left))))
+        if (report := summarise(cells).with_method({"config": str(config)})).rows:
+            report.write_json(out / "results.json", ABLATION_JSON)
+            report.write_csv(out / "results.csv", ABLATION_CSV)
+    if failed:
+        console.print(f"\n{report}")
+        raise GaitFormerError(f"{len(failed)} of {len(cells)} runs failed; see {failed[0].log} for the first")
+    return report
+
+
+def _train_and_score(cell: Cell, slot: int, devices: list[str], **options: Any) -> None:
+    config, device = replace(cell.variant.config, seed=cell.seed), devices[slot % len(devices)]
+    sequences, partition, split = load_training_data(options["data"], config.split, options["subject_level"])
+    job = Job(cell.run, options["fused"], pick_device(device), resume=True)
+    train(replace(config, split=split), sequences, job, partition)
+    console.print(
+        str(evaluate(cell.run, dataset=config.split.dataset, json=cell.scores, device=device, **options))
+    )
 
 
 class DataDigest(NamedTuple):
@@ -82,27 +165,27 @@ class DataDigest(NamedTuple):
     whole: str  # of every label and frame, and of the split
 
 
-def data_digest(dataset: Dataset) -> DataDigest:
-    """The same for a source and for its store. It reads all the data once, holding little of it."""
-    count, whole = len(dataset.labels), hashlib.sha256()
-    sample = summarise_data(dataset.read(list(range(0, count, -(-count // _SAMPLED)))), dataset.partition)
-    labels = json.dumps([sample.digest, [x[:3] for x in dataset.labels]])
+def data_digest(data: Data) -> DataDigest:
+    """Fingerprint all the data, in one pass and in little memory. A source and its store agree."""
+    count, whole = len(data.labels), hashlib.sha256()
+    sample = summarise_data(data.read(list(range(0, count, -(-count // _SAMPLED)))), data.partition)
+    labels = json.dumps([sample.digest, [x[:3] for x in data.labels]])
 
     def digest(index: int) -> bytes:
-        frames, numbers = dataset.frames_of(index)
-        content = json.dumps([dataset.labels[index][:3], numbers.tolist()]).encode() + frames.tobytes()
+        frames, numbers = data.frames_of(index)
+        content = json.dumps([data.labels[index][:3], numbers.tolist()]).encode() + frames.tobytes()
         return hashlib.sha256(content).digest() if len(frames) else b""
 
     with closing(in_order(digest, range(count), default_workers())) as digests:
         for _, part in zip(track(range(count), "Checking the data"), digests, strict=True):
             whole.update(part)
-    if dataset.partition and dataset.split_given:
-        whole.update(json.dumps(dataset.partition.to_json() | {"origin": ""}).encode())
+    if data.partition and data.split_given:
+        whole.update(json.dumps(data.partition.to_json() | {"origin": ""}).encode())
     return DataDigest(hashlib.sha256(labels.encode()).hexdigest(), whole.hexdigest())
 
 
 def claim(out: Path, variant: Variant, data: DataDigest) -> None:
-    """Refuse a variant whose folder holds runs of other settings or data: their scores would be stale."""
+    """Record the variant's settings and data. Refuse a folder that holds runs made with others."""
     folder, config = out / variant.name, replace(variant.config, seed=0)
     if config.split.partition:  # what counts is its content
         content = hashlib.sha256(Path(config.split.partition).read_bytes()).hexdigest()[:16]
@@ -135,10 +218,11 @@ def _check_same(folder: Path, config: Config, data: DataDigest) -> None:
             raise InputError(f"{folder} was trained with {name} {was}, not {now}; {advice}")
 
 
-def run_cells(
-    cells: list[Cell], commands: Callable[[Cell, int], list[list[str]]], main: Main, jobs: int
-) -> list[Cell]:
-    """Gives those that failed. `commands` has a cell's arguments for `main`, in slot 0 to `jobs` - 1."""
+def run_cells(cells: list[Cell], work: Callable[[Cell, int], None], jobs: int) -> list[Cell]:
+    """Call `work(cell, slot)` for each cell in a process of its own, and return the cells that failed.
+
+    `jobs` processes run at a time, in the slots 0 to `jobs` - 1. One that fails does not stop the others.
+    """
     context, threads = multiprocessing.get_context("spawn"), max(1, torch.get_num_threads() // jobs)
     waiting, failed = list(cells), []
     running: dict[int, tuple[Cell, Any, float]] = {}
@@ -147,8 +231,8 @@ def run_cells(
             while (waiting or running) and not stop_requested():
                 for slot in [slot for slot in range(jobs) if slot not in running][: len(waiting)]:
                     cell = waiting.pop(0)
-                    arguments = (main, commands(cell, slot), str(cell.log), threads)
-                    (process := context.Process(target=_work, args=arguments)).start()
+                    arguments = (partial(work, cell, slot), cell.log, threads, registry.plugins)
+                    (process := context.Process(target=_run_child, args=arguments)).start()
                     running[slot] = cell, process, time.perf_counter()
                     console.print(f"Started {cell.name}; its output goes to {cell.log}")
                 wait([process.sentinel for _, process, _ in running.values()], timeout=0.5)
@@ -176,30 +260,22 @@ def _outcome(cell: Cell, status: int, seconds: float) -> str:
     return f"Failed: {cell.name}: {cell.log.read_text(errors='replace').strip().rpartition(chr(10))[2]}"
 
 
-def _work(main: Main, commands: list[list[str]], log: str, threads: int) -> None:
+def _run_child(work: Callable[[], None], log: Path, threads: int, plugins: list[str]) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     torch.set_num_threads(threads)
-    for arguments in commands:
-        if status := main(arguments):
-            sys.exit(status)
-
-
-def _rank1(cell: Cell) -> dict[str, float | None]:
-    try:
-        result = read_results(cell.scores)
-        rank1 = result.get("proxy", result)["rank1"]  # GREW has only its offline proxy
-    except (InputError, KeyError):
-        raise InputError(f"{cell.scores} is damaged; remove it, and that run is scored again") from None
-    return rank1 if isinstance(rank1, dict) else {"proxy rank-1" if "proxy" in result else "rank-1": rank1}
+    for plugin in plugins:
+        registry.load_plugin(plugin)
+    sys.exit(exit_status(work))
 
 
 def summarise(cells: list[Cell]) -> Report:
-    """Of the cells that are done. The spread is the sample standard deviation, which one seed lacks."""
+    """Tabulate the finished runs: each variant's mean rank-1 and sample standard deviation over its seeds."""
     variants: dict[str, dict[str, dict[int, float]]] = {cell.variant.name: {} for cell in cells}
     for cell in cells:
-        for kind, score in _rank1(cell).items() if cell.is_done else ():
+        for kind, score in (cell.rank1() or {}).items():
             if score is not None:
                 variants[cell.variant.name].setdefault(kind, {})[cell.seed] = score
     results = {
@@ -217,7 +293,7 @@ def summarise(cells: list[Cell]) -> Report:
         for kind, scores in kinds.items()
     ]
     text = f"Rank-1 (%): mean ± standard deviation over the seeds\n{format_columns(table)}"
-    return Report(text, {"rank1": results}, rows, None)
+    return Report(text, {"rank1": results}, rows)
 
 
 def _statistics(scores: dict[int, float]) -> dict[str, Any]:

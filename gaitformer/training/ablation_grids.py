@@ -1,4 +1,4 @@
-"""A grid: variants by name, each with the settings that it changes."""
+"""Reads an ablation grid: a YAML file that names each variant, with the settings that it changes."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ def grid_names() -> list[str]:
 
 
 def read_grid(source: str, base: str, common: dict[str, str]) -> list[Variant]:
-    """Every variant is checked here, before any trains. Its own settings win over the `common` ones."""
+    """Read a built-in grid or a file, and build every variant's config, so that a mistake shows at once.
+
+    A variant starts from the preset or file `base`, then takes the `common` settings, then its own.
+    """
     path = _GRIDS / f"{source}.yaml" if source in grid_names() else Path(source)
     if not path.is_file():
         raise InputError(f"{source} is neither a file nor a grid ({', '.join(grid_names())})")

@@ -7,7 +7,7 @@ from gaitformer.console import console
 from gaitformer.data.partitions import Partition, as_settings, choose_split, select
 from gaitformer.data.sequence import Sequence
 from gaitformer.data.source import load_sequences, open_dataset
-from gaitformer.evaluation.protocols import check_scorable
+from gaitformer.evaluation.protocols import protocol_of
 from gaitformer.run_folder import PARTITION
 
 
@@ -19,12 +19,13 @@ def load_training_data(
     Returns:
         The sequences, the partition, and the split settings that give this partition again.
     """
-    with open_dataset(path, split.dataset, subject_level) as dataset:
-        partition = choose_split(dataset.name, dataset.labels, split, dataset.partition)
+    with open_dataset(path, split.dataset, subject_level) as data:
+        dataset, labels = data.dataset, data.labels
+        partition = choose_split(dataset, labels, split, data.partition)
         console.print(f"Test subjects: {partition.origin}.")
-        chosen = select(dataset.labels, partition, "training", path)
-        if partition.test or dataset.name != "custom":
-            tested = select(dataset.labels, partition, "test", path)
-            check_scorable(dataset.name, [dataset.labels[index] for index in tested], partition)
-        sequences = load_sequences(dataset, chosen, partition.train, "training")
-    return sequences, partition, as_settings(dataset.name, split, partition, PARTITION)
+        chosen = select(labels, partition, "training", path)
+        if partition.test or dataset.has_official_split:
+            tested = select(labels, partition, "test", path)
+            protocol_of(dataset).check([labels[index] for index in tested], partition)
+        sequences = load_sequences(data, chosen, partition.train, "training")
+    return sequences, partition, as_settings(dataset, split, partition, PARTITION)

@@ -8,7 +8,6 @@ import torch
 from gaitformer.config.files import flatten_config
 from gaitformer.config.schema import Config
 from gaitformer.console import console
-from gaitformer.data.description import is_sequence_folder
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Label
@@ -52,8 +51,7 @@ def seen_after(
     if first.seen is None:
         raise InputError(f"{run} has lost its {PARTITION}, which says whom it was trained on")
     dataset = config.split.dataset
-    if dataset == "custom" and first.seen.only_public():
-        other_people = other_people or not any(is_sequence_folder(label.path) for label in labels)
+    other_people = other_people or first.seen.are_strangers(dataset, labels)
     tested = partition.test if partition and not other_people else frozenset()
     if shared := tested & first.seen.among(dataset, labels + [Label(name, "", "") for name in tested]):
         raise InputError(

@@ -1,38 +1,40 @@
 """Scores the model on training subjects that were held out. The test subjects are never read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gaitformer.config.schema import Config
 from gaitformer.console import console
+from gaitformer.data.description import dataset_named
 from gaitformer.data.partitions import Partition, subjects_of
+from gaitformer.data.sampling import Sampling
 from gaitformer.data.sequence import Sequence, subject_id
 from gaitformer.errors import InputError
-from gaitformer.evaluation.cross_view import CONDITIONS
-from gaitformer.evaluation.protocols import check_scorable, score
-from gaitformer.inference.embedding import embed_sequences
+from gaitformer.evaluation.protocols import Protocol, protocol_of
+from gaitformer.evaluation.scoring import apply_protocol
+from gaitformer.inference.embedding import BatchEmbedder
 from gaitformer.models.base import GaitModel
 
 
 @dataclass(frozen=True)
 class Validation:
-    protocol: str
+    protocol: Protocol
     partition: Partition
     sequences: list[Sequence]
-    frames: int
+    sampling: Sampling
 
     def rank1(self, model: GaitModel) -> float | None:
-        """All processes embed, and the first has the result. For CASIA-B it is the mean of NM, BG and CL."""
-        embeddings = embed_sequences(model, self.sequences, self.frames, progress=False)
+        """The mean rank-1 of the probe sets. All processes embed, but only the first gets the score."""
+        embeddings = BatchEmbedder(model, self.sampling)(self.sequences, shared=True)
         if not len(embeddings):
             return None
         labels = [sequence.label for sequence in self.sequences]
-        return score(self.protocol, embeddings, labels, self.partition, model.device).headline
+        return apply_protocol(self.protocol, embeddings, labels, self.partition, model.device).headline
 
 
 def hold_out(
     sequences: list[Sequence], config: Config, held: frozenset[str]
 ) -> tuple[list[Sequence], Validation | None]:
-    """The sequences left to train on, without those of the subjects `held`."""
+    """Split the training sequences into those to train on, and a validation on the subjects in `held`."""
     subjects, count = subjects_of(sequence.label for sequence in sequences), config.validation.subjects
     if count == 0:
         return sequences, None
@@ -50,10 +52,9 @@ def hold_out(
         [s for s in sequences if (subject_id(s.label.subject) in held) == side] for side in (False, True)
     )
     partition, labels = Partition("validation", subjects - held, held), [s.label for s in validating]
-    has_grid = config.split.dataset in CONDITIONS and len({label.view for label in labels}) > 1
-    protocol = config.split.dataset if has_grid else "custom"
-    if config.split.dataset in ("grew", "gait3d"):  # their last folder names a sequence, and is no view
-        validating = [replace(x, label=x.label._replace(view="")) for x in validating]
-    check_scorable(protocol, labels, partition)
+    protocol = protocol_of(dataset_named(config.split.dataset)).for_validation(labels)
+    protocol.check(labels, partition)
     console.print(f"Holding out {count:,} training subjects ({len(validating):,} sequences) for validation.")
-    return kept, Validation(protocol, partition, validating, config.test_frames)
+    return kept, Validation(
+        protocol, partition, validating, Sampling(config.test_frames, config.model.period)
+    )

@@ -95,7 +95,7 @@ EVAL = "eval {run} --data {data}"
         (f"{EVAL} --subjects 004-007", "subject 004 is among both"),
         (f"{EVAL} --batch-size 0", "at least 1"),
         (f"{EVAL} --json {{run}}/model.safetensors", "not overwritten"),
-        (f"{EVAL} --submission {{out}}.zip", "is for GREW"),
+        (f"{EVAL} --submission {{out}}.zip", "is for benchmarks that a server scores"),
         ("score {config} --protocol casia-b", "not a .npz file"),
         ("prepare {data} {out} --partition {config}", "header names a training column"),
         ("prepare {data} {out} --test-share 0.5", "a seeded split is for own data"),

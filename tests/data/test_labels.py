@@ -32,9 +32,9 @@ def labelled(paths, whole=True, **naming):
     ],
 )
 def test_a_subset_is_the_dataset_but_one_stranger_makes_it_own_data(paths, stranger, dataset, whole):
-    assert labelled(paths, whole).dataset == dataset
-    assert labelled([*paths, stranger], whole, prefer=dataset).dataset == "custom"
-    assert labelled([*paths, stranger], whole, dataset=dataset).dataset == dataset
+    assert labelled(paths, whole).dataset.name == dataset
+    assert labelled([*paths, stranger], whole, prefer=dataset).dataset.name == "custom"
+    assert labelled([*paths, stranger], whole, dataset=dataset).dataset.name == dataset
 
 
 def test_own_data_that_resembles_a_dataset_is_told_so():

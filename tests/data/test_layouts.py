@@ -22,7 +22,7 @@ def tree(*folders):
 
 def labels(path, name="auto"):
     with open_dataset(path, name) as dataset:
-        return dataset.name, [label[:3] for label in dataset.labels]
+        return dataset.dataset.name, [label[:3] for label in dataset.labels]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import signal
 import numpy as np
 import pytest
 
-from gaitformer.config.split import SplitConfig
 from gaitformer.data import prepare as journal
 from gaitformer.data.prepare import prepare
 from gaitformer.data.source import Source
@@ -24,7 +23,7 @@ def source(tmp_path):
 
 
 def run(source, name="store", **split):
-    prepare(source, source.parent / name, SplitConfig(**split))
+    prepare(source, source.parent / name, **split)
     return source.parent / name
 
 
@@ -158,4 +157,4 @@ def test_a_store_of_format_1_opens():
     store = Store(ROOT / "tests/fixtures/store-1")
     expected = json.loads((ROOT / "tests/fixtures/store-1.json").read_bytes())
     found = [[list(s.label), s.frame_numbers.tolist(), int(s.frames.sum())] for s in store.read([0, 1, 2, 3])]
-    assert found == expected and (store.name, store.partition.test) == ("custom", {"bo"})
+    assert found == expected and (store.dataset.name, store.partition.test) == ("custom", {"bo"})

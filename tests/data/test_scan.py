@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 from gaitformer import load, read_sequence
-from gaitformer.config.split import SplitConfig
 from gaitformer.data.prepare import prepare
 from gaitformer.data.source import open_dataset
 from gaitformer.data.store import Store
@@ -74,7 +73,7 @@ def test_every_format_of_a_walk_is_read_within_a_tree(tmp_path, tiny_run, form):
     files |= {"d/nm/090/0_pose.pkl": POSES, "d/nm/090/1_sil.pkl": pickle.dumps(MASKS)}
     files |= {"e/poses.pkl": POSES, "e/w5.pkl": pickle.dumps(MASKS), "poses.pkl": POSES}
     source = packed(tmp_path, files, form)
-    prepare(source, tmp_path / "store", SplitConfig())
+    prepare(source, tmp_path / "store")
     store = Store(tmp_path / "store")
     paths = ["a/png", "b/w1", "b/webp", "c/w2", "c/w3", "d/nm/090", "d/w4", "e"]
     assert [label.path for label in store.labels] == paths
@@ -95,7 +94,7 @@ def test_unknown_kinds_are_counted_by_their_suffix(tmp_path, tiny_run, capsys, f
         | {"a/walk 0/1.xyz": b"1", "README.txt": b"1", "a/walk 1.mp4": b"footage"}
     )
     source = packed(tmp_path, files, form)
-    prepare(source, tmp_path / "store", SplitConfig())
+    prepare(source, tmp_path / "store")
     output = capsys.readouterr().out
     assert (
         "3 files (.heic, not read as masks): c/walk/*.heic" in output and "Nothing was left out" not in output
@@ -181,6 +180,6 @@ def test_own_data_is_cleaned_unless_declined_and_a_public_layout_never(tmp_path,
         write_files(
             tmp_path / name, as_images(f"001/nm-01/{view}", dirty) | as_images(f"002/nm-01/{view}", MASKS)
         )
-        prepare(tmp_path / name, tmp_path / f"{name}.store", SplitConfig(), clean=clean)
+        prepare(tmp_path / name, tmp_path / f"{name}.store", clean=clean)
         np.testing.assert_array_equal(Store(tmp_path / f"{name}.store").read([0])[0].frames, expected)
         assert ("from 6 frames of 1 sequences" in capsys.readouterr().out) == (expected is cleaned)

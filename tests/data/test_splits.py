@@ -3,6 +3,7 @@ import json
 import pytest
 
 from gaitformer.config.split import SplitConfig
+from gaitformer.data.description import dataset_named
 from gaitformer.data.partitions import Partition, as_settings, choose_split, read_partition
 from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
@@ -69,28 +70,34 @@ def people(*names):
 
 
 def test_the_official_splits():
-    casia_b, ou_mvlp = (choose_split(name, [], SplitConfig(), None) for name in ("casia-b", "ou-mvlp"))
+    casia_b, ou_mvlp = (
+        choose_split(dataset_named(name), [], SplitConfig(), None) for name in ("casia-b", "ou-mvlp")
+    )
     assert (len(casia_b.train), len(casia_b.test), min(map(int, casia_b.test))) == (74, 50, 75)
     assert (len(ou_mvlp.train), len(ou_mvlp.test)) == (5153, 5154)
     assert {"1", "10305"} <= ou_mvlp.train and {"2", "10306", "10307"} <= ou_mvlp.test
-    grew = choose_split("grew", people("00001train", "00001", "probe", "distractor"), SplitConfig(), None)
+    grew = choose_split(
+        dataset_named("grew"), people("00001train", "00001", "probe", "distractor"), SplitConfig(), None
+    )
     assert (grew.train, grew.test) == ({"00001train"}, {"1"})
     with pytest.raises(InputError, match="--partition"):
-        choose_split("gait3d", people(1), SplitConfig(), None)
+        choose_split(dataset_named("gait3d"), people(1), SplitConfig(), None)
 
 
 def test_a_seeded_share():
     def tested(order=1, **settings):
-        return choose_split("custom", people(*range(20))[::order], SplitConfig(**settings), None).test
+        return choose_split(
+            dataset_named("custom"), people(*range(20))[::order], SplitConfig(**settings), None
+        ).test
 
     assert len(tested()) == 6 and tested() == tested(-1) != tested(seed=1)
     assert [len(tested(test_share=share)) for share in (0, 0.001, 0.5, 0.999)] == [0, 1, 10, 19]
 
 
 def test_ranges_amend_the_official_split_without_leaking_into_it():
-    assert len(choose_split("casia-b", [], SplitConfig(train="001-062"), None).test) == 50
+    assert len(choose_split(dataset_named("casia-b"), [], SplitConfig(train="001-062"), None).test) == 50
     with pytest.raises(InputError, match="subject 75 is among both"):
-        choose_split("casia-b", [], SplitConfig(train="001-080"), None)
+        choose_split(dataset_named("casia-b"), [], SplitConfig(train="001-080"), None)
 
 
 @pytest.mark.parametrize(
@@ -102,5 +109,5 @@ def test_ranges_amend_the_official_split_without_leaking_into_it():
     ],
 )
 def test_a_run_records_its_split_whole(dataset, config, expected):
-    partition = choose_split(dataset, people(*range(9)), config, None)
-    assert as_settings(dataset, config, partition, "file") == expected
+    partition = choose_split(dataset_named(dataset), people(*range(9)), config, None)
+    assert as_settings(dataset_named(dataset), config, partition, "file") == expected

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label
+from gaitformer.datasets.grew import GrewProtocol
 from gaitformer.errors import InputError
 from gaitformer.evaluation import distances
 from gaitformer.evaluation.distances import Comparisons
-from gaitformer.evaluation.grew import write_submission
-from gaitformer.evaluation.protocols import score
-from gaitformer.evaluation.retrieval import Search, match_ranks
+from tests.evaluation.scores import score
 
 CPU = torch.device("cpu")
 
@@ -99,13 +98,11 @@ def test_what_cannot_be_scored_is_refused(protocol, partition, message):
 def test_chunked_ranks_are_those_of_a_full_sort(subjects, probes):
     embeddings = torch.randn(len(subjects), 3, 4, generator=torch.Generator().manual_seed(0))
     probes = min(probes, len(subjects) - 1)
-    search = Search(list(range(probes)), list(range(probes, len(subjects))), "")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(distances, "_RESULT_ELEMENTS", 200)
         patch.setitem(distances._TILE_ELEMENTS, "cpu", 1)
-        got = list(
-            match_ranks(Comparisons(embeddings, [Label(str(s), "", "") for s in subjects], CPU), search)
-        )
+        comparisons = Comparisons(embeddings, [Label(str(s), "", "") for s in subjects], CPU)
+        got = comparisons.match_ranks(list(range(probes)), list(range(probes, len(subjects))))
     order = (
         (embeddings[:probes, None] - embeddings[probes:]).double().norm(dim=3).mean(dim=2).argsort().tolist()
     )
@@ -128,7 +125,7 @@ def test_grew_s_proxy_is_labelled_and_distractors_count_against_it():
 
 
 def test_grew_s_submission(tmp_path):
-    write_submission(tmp_path / "s.zip", *on_a_line(GREW), CPU)
+    GrewProtocol().write_submission(tmp_path / "s.zip", Comparisons(*on_a_line(GREW), CPU))
     with zipfile.ZipFile(tmp_path / "s.zip") as archive:
         assert archive.namelist() == ["submission.csv"]
         header, first, second = csv.reader(io.StringIO(archive.read("submission.csv").decode("ascii")))

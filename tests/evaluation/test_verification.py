@@ -4,7 +4,7 @@ import torch
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sequence import Label
 from gaitformer.evaluation.distances import part_distances
-from gaitformer.evaluation.protocols import score
+from tests.evaluation.scores import score
 
 EVERYONE = Partition("all", frozenset(), frozenset())
 

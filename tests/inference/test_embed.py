@@ -12,7 +12,7 @@ from gaitformer.data.sampling import Sampling
 from gaitformer.data.walkers import film, synthetic_walk
 from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import read_embeddings
-from gaitformer.inference import embedding as stream
+from gaitformer.inference import recognizer
 from gaitformer.runs import load_run, weights_digest
 from tests.helpers import gaitformer, relative_error
 from tests.processes import ROOT
@@ -55,14 +55,14 @@ def test_rows_keep_their_order_and_ignore_their_batch(tiny_run, fused, all_frame
     walks = [synthetic_walk(length, seed=length) for length in (40, 1, 230, 7, 33, 2)]
     model = load(tiny_run, fused, all_frames=all_frames, batch_size=3)
     alone = torch.cat([model.embed(walk) for walk in walks])
-    monkeypatch.setattr(stream, "_HELD_FRAMES", 275)
+    monkeypatch.setattr(recognizer, "_HELD_FRAMES", 275)
     torch.testing.assert_close(model.embed(walks), alone)
 
 
 def test_a_long_recording_embeds_like_a_clip_of_it(tiny_run):
     """Its period is 25 frames, so 30 samples of all 1,500 would show one pose."""
     model, cycle = load(tiny_run), synthetic_walk(25).frames
-    model._batches.sampling = Sampling(30, 30)
+    model.batches.sampling = Sampling(30, 30)
     clip, recording, one_pose = model.embed([np.tile(cycle, (n, 1, 1)) for n in (4, 60)] + [cycle[:1]])
     assert relative_error(recording, clip) < 0.2 * relative_error(one_pose, clip)
 

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from gaitformer.data.sampling import model_input
+from gaitformer.data.sampling import Sampling, model_input
 from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
-from gaitformer.inference.embedding import embed_sequences, plan_batches
+from gaitformer.inference.embedding import BatchEmbedder, plan_batches
 from gaitformer.training.starting import initial_model
 from tests.helpers import gaitformer, read_subjects, relative_error, tiny_config
+
+
+def embed_sequences(model, sequences, frames, batch_size=None, precision="fp32"):
+    return BatchEmbedder(model, Sampling(frames, 30), batch_size, precision)(sequences)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -13,7 +13,7 @@ from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import model_input, stack_clips, tsn_indices
 from gaitformer.data.sequence import Sequence
 from gaitformer.evaluation.embeddings_file import read_embeddings
-from gaitformer.evaluation.protocols import score
+from tests.evaluation.scores import score
 from tests.helpers import gaitformer, relative_error
 
 RUN, DATA = os.environ.get("GAITFORMER_RUN"), os.environ.get("GAITFORMER_CASIA_B")

@@ -5,9 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gaitformer import runs
-from gaitformer.cli.main import build_parser
-from gaitformer.cli.plot import draw
+from gaitformer import plot, runs
 from gaitformer.data.walkers import synthetic_walk
 from gaitformer.models.attention import CrossAttention
 from gaitformer.models.build import new_model
@@ -17,7 +15,7 @@ from tests.variants import variant_config
 
 
 def figure_of(*arguments):
-    return draw(build_parser().parse_args(["plot", *map(str, arguments)]))
+    return plot(*arguments)
 
 
 def untrained_run(folder, name):

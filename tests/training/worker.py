@@ -13,9 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from gait_kernels import without_triton
-from gaitformer import distributed
-from gaitformer.cli import evaluate
-from gaitformer.cli.main import build_parser
+from gaitformer import distributed, evaluate
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.errors import GaitFormerError
 from gaitformer.training.batches import draw_batch
@@ -90,18 +88,8 @@ def main(data, out, run):
         save_file(results, out / f"step-{distributed.rank()}")
         with without_triton():
             stop_and_resume(sequences, out)
-            options = [
-                "--json",
-                out / "eval.json",
-                "--embeddings",
-                out / "eval.npz",
-                "--all-frames",
-                "--fused",
-            ]
-            args = build_parser().parse_args(
-                list(map(str, ["eval", run, "--data", data, "--subjects", "5", *options]))
-            )
-            evaluate._evaluate(args, CPU, distributed.rank() == 0)
+            files = {"json": out / "eval.json", "embeddings": out / "eval.npz"}
+            evaluate(run, data, subjects="5", all_frames=True, fused=True, device="cpu", **files)
 
 
 if __name__ == "__main__":
