@@ -1,49 +1,360 @@
-"""What is measured. Each case builds the same work, from the same inputs and weights, for any contender."""
+"""What is measured: the contenders (`CONTENDERS`), and the work that they compete on (`CASES`).
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import attrgetter
+A case's builder makes the same work, from the same inputs and weights, for any contender. Tensors of features
+are [clips, parts, frames, channels], and feature maps are [frames of all clips, channels, height, width].
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from bench import networks, operations
-from bench.work import Contender, Setup, Work
+import gait_kernels
+from gait_kernels.decomposition.reference import decompose
+from gait_kernels.horizontal_pool.reference import pool_bands
+from gait_kernels.maps import to_maps
+from gait_kernels.norm_activation.reference import norm_activate
+from gait_kernels.position_add.reference import add_position
+from gait_kernels.two_streams.reference import open_streams
+from gaitformer import TPA, Embedder
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
+from gaitformer.config.schema import BatchConfig, Config
+from gaitformer.config.split import SplitConfig
+from gaitformer.devices import DTYPES, autocast
+from gaitformer.models.build import new_model
+from gaitformer.training.agreement import Results, off_the_grid, tied_maps
+from gaitformer.training.step import Batch, Stepper
 
-_THREE: tuple[Contender, ...] = ("reference", "compiled", "fused")
-_FOUR: tuple[Contender, ...] = ("reference", "compiled", "algebra", "fused")
-_MODEL_CLIPS = attrgetter("model_clips")
+LEARNING_RATE = 1e-5
+_PERIOD = 30
+
+
+class Size(NamedTuple):
+    """The model that a run measures, and the shapes that it gives TPA and the single operations."""
+
+    name: str
+    config: Config
+    first_maps: tuple[int, int, int]  # channels, height and width before the first pool
+    last_maps: tuple[int, int, int]
+    bands: list[int]
+    heads: int
+    blocks: int
+    ffn_width: int
+
+
+# The `oumvlp` preset is spelled out, because reading a preset takes packages that a bare machine lacks.
+_OUMVLP = Config(model=ModelConfig(classes=5153), split=SplitConfig("ou-mvlp"), batch=BatchConfig(32, 8))
+_TOY_MODEL = ModelConfig(
+    stages=[[4], [8]], stem_stride=2, bands=[2, 1], heads=4, blocks=1, ffn_width=96, embedding_dim=48
+)
+_TOY = Config(model=_TOY_MODEL, batch=BatchConfig(8, 4, frames=2))
+PAPER = Size("oumvlp", _OUMVLP, (32, 64, 44), (256, 16, 11), [16, 8, 4, 2, 1], 8, 6, 512)
+TINY = Size("tiny", _TOY, (4, 32, 22), (8, 16, 11), [2, 1], 4, 1, 96)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where a case runs, and how large it is."""
+
+    size: Size
+    device: torch.device
+    dtype: torch.dtype
+    clips: int
+    model_clips: int  # takes the place of `clips` in a `heavy` case
+    frames: int
+    preset: str | None = None  # a model in place of the size's own
+    micro_batch: int = 0
+
+    @property
+    def config(self) -> Config:
+        if self.preset is None:
+            return self.size.config
+        from gaitformer.config.files import load_config
+
+        return load_config(self.preset)
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """16 bits come from autocast, over fp32 weights."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def place(self, module: nn.Module) -> Any:
+        """Move a new module. `to` fails on the tensors that are only counted, and those need no move."""
+        in_place = (self.device.type, self.weight_dtype) == ("cpu", torch.float32)
+        return module if in_place else module.to(self.device, self.weight_dtype)
+
+    def random(self, *shape: int) -> Tensor:
+        """Values that every precision holds exactly, so that all contenders start from the same ones."""
+        return (torch.randint(-128, 129, shape, device=self.device, dtype=torch.int16) / 64).to(self.dtype)
+
+    def features(self, frames: int | None = None) -> Tensor:
+        return self.random(self.clips, sum(self.size.bands), frames or self.frames, self.size.last_maps[0])
+
+    def frame_numbers(self) -> Tensor:
+        """Clips are sampled from longer sequences, so their frame numbers skip."""
+        return (3 * torch.arange(self.frames) + torch.randint(3, (self.clips, self.frames))).to(self.device)
+
+
+def make_setup(size: Size, device: torch.device, precision: str, clips: int | None = None) -> Setup:
+    """Unless `clips` is given, a large GPU takes the paper's batch for OU-MVLP, and other devices less."""
+    usual = (2, 2) if size is TINY else (16, 4)
+    if device.type == "cuda" and size is not TINY:
+        gibibytes = torch.cuda.mem_get_info(device)[1] / 2**30
+        usual = 256 if gibibytes > 30 else 64, 256 if gibibytes > 60 else 16
+    counts = (clips, clips) if clips else usual
+    return Setup(size, device, DTYPES[precision], *counts, size.config.batch.frames)
+
+
+class Contender(NamedTuple):
+    """One way to run a case: the fused or the plain function, and then `transform` of it, if there is one."""
+
+    fused: bool
+    transform: Callable[..., Any] | None = None
+    tolerance: float = 0.0  # the relative error that it may have by design, as int8 would
+
+    def prepare(self, function: Any, **options: Any) -> Any:
+        return self.transform(function, **options) if self.transform else function
+
+
+_compile = partial(torch.compile, fullgraph=True, dynamic=False)
+_without_triton: Any = gait_kernels.without_triton()  # as a decorator, it applies at every call
+CONTENDERS = {
+    "reference": Contender(fused=False),
+    "compiled": Contender(False, _compile),
+    "algebra": Contender(True, lambda function: _without_triton(_compile(function))),
+    "fused": Contender(fused=True),
+    "fused+compile": Contender(True, _compile),
+}
+EAGER = ("reference", "fused")
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]  # what is timed
+    results: Callable[[], Results]  # what is compared with the reference. It changes no weight
+
+
+def _forward_backward(forward: Callable[[], Any], grads: list[Tensor], **leaves: Iterable[Tensor]) -> Work:
+    """The gradients are returned, not accumulated: storing one can cost a copy that the model never makes."""
+    groups = {name: [leaf.requires_grad_() for leaf in group] for name, group in leaves.items()}
+    inputs = [leaf for group in groups.values() for leaf in group]
+
+    def run() -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        outputs = forward()
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return outputs, torch.autograd.grad(outputs, inputs, grads)
+
+    def results() -> Results:
+        outputs, gradients = run()
+        rest = iter(gradients)
+        return {f"output {index}": output.detach() for index, output in enumerate(outputs)} | {
+            f"the gradient of the {name}": _join(islice(rest, len(group))) for name, group in groups.items()
+        }
+
+    return Work(run, results)
+
+
+def _join(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _operation(contender: Contender, reference: Callable[..., Any], fused: Callable[..., Any]) -> Any:
+    return contender.prepare(fused if contender.fused else reference)
+
+
+def position_add(setup: Setup, contender: Contender) -> Work:
+    frames, table = setup.features(), setup.random(_PERIOD, setup.size.last_maps[0])
+    function = _operation(contender, add_position, gait_kernels.add_position)
+    forward = partial(function, frames, table, setup.frame_numbers())
+    return _forward_backward(forward, [setup.features()], frames=[frames], table=[table])
+
+
+def decomposition(setup: Setup, contender: Contender) -> Work:
+    frames, function = setup.features(), _operation(contender, decompose, gait_kernels.decompose)
+    forward = partial(function, frames, setup.frame_numbers(), _PERIOD)
+    return _forward_backward(forward, [setup.features(), setup.features()], frames=[frames])
+
+
+def _sdpa(frames: Tensor, queries: Tensor, _lengths: None = None) -> Tensor:
+    return F.scaled_dot_product_attention(queries, frames, frames, scale=1.0)
+
+
+def cross_attention(setup: Setup, contender: Contender) -> Work:
+    frames, queries = setup.features(), setup.features(setup.size.heads) / 16
+    forward = partial(_operation(contender, _sdpa, gait_kernels.cross_attend), frames, queries)
+    return _forward_backward(forward, [setup.random(*queries.shape)], frames=[frames], queries=[queries])
+
+
+def two_streams(setup: Setup, contender: Contender) -> Work:
+    """All that TPA does to the frames: the position add, the split, and every block's two attentions."""
+    size, frames, numbers = setup.size, setup.features(), setup.frame_numbers()
+    clips, parts, _, channels = frames.shape
+    table, shape = setup.random(_PERIOD, channels), (2, size.heads, clips, parts, 1, channels)
+    queries = [setup.random(*shape) / 16 for _ in range(size.blocks)]
+    reference = partial(open_streams, tokens=1, operations=(add_position, decompose, _sdpa))
+    fused = partial(gait_kernels.open_streams, heads=size.heads, tokens=1, blocks=size.blocks)
+
+    def forward() -> tuple[Tensor, ...]:
+        streams = (fused if contender.fused else reference)(frames, table, numbers, None)
+        return streams.trend, *[streams.attend(rows) for rows in queries]
+
+    grads = [setup.features(1), *(setup.random(*shape) for _ in queries)]
+    leaves = {"frames": [frames], "table": [table], "queries": queries}
+    return _forward_backward(contender.prepare(forward), grads, **leaves)
+
+
+def _maps_and_norm(setup: Setup, shape: tuple[int, int, int]) -> tuple[Tensor, Any]:
+    maps = tied_maps(setup.clips * setup.frames, *shape, setup.device)
+    return maps.to(setup.dtype), setup.place(off_the_grid(maps))
+
+
+def norm_activation(setup: Setup, contender: Contender) -> Work:
+    """Batch norm, LeakyReLU and the 2x2 max pool, at the end of the backbone's first stage."""
+    channels, height, width = setup.size.first_maps
+    maps, norm = _maps_and_norm(setup, (channels, height, width))
+    forward = partial(_operation(contender, norm_activate, gait_kernels.norm_activate), maps, norm, True)
+    grad = to_maps(setup.random(len(maps), height // 2, width // 2, channels))
+    return _forward_backward(forward, [grad], maps=[maps], norm=norm.parameters())
+
+
+def horizontal_pool(setup: Setup, contender: Contender) -> Work:
+    maps, norm = _maps_and_norm(setup, setup.size.last_maps)
+    function = _operation(contender, pool_bands, gait_kernels.pool_bands)
+    forward = partial(function, maps, setup.frames, setup.size.bands, norm)
+    return _forward_backward(forward, [setup.features()], maps=[maps], norm=norm.parameters())
+
+
+def tpa(setup: Setup, contender: Contender) -> Work:
+    size = setup.size
+    shape: dict[str, Any] = {"heads": size.heads, "blocks": size.blocks, "ffn_width": size.ffn_width}
+    module = setup.place(TPA(size.last_maps[0], contender.fused, **shape))
+    function, features, numbers = contender.prepare(module), setup.features(), setup.frame_numbers()
+
+    def forward() -> Tensor:
+        with autocast(setup.device, setup.dtype):
+            return function(features[:], numbers)  # a view, because the MAC counter cannot follow a leaf
+
+    grad = setup.features(1).to(setup.weight_dtype)
+    return _forward_backward(forward, [grad], features=[features], weights=module.parameters())
+
+
+def _batch(setup: Setup, config: Config) -> Batch:
+    masks = torch.rand(setup.clips, setup.frames, FRAME_HEIGHT, FRAME_WIDTH, device=setup.device) < 0.3
+    per_subject = max(1, min(config.batch.sequences, setup.clips // 2))
+    labels = torch.arange(setup.clips, device=setup.device) // per_subject % config.model.classes
+    return Batch(masks.to(setup.weight_dtype), setup.frame_numbers(), labels)
+
+
+def stepper_and_batch(setup: Setup, contender: Contender) -> tuple[Stepper, Batch]:
+    config = replace(setup.config, micro_batch=setup.micro_batch)
+    stepper = Stepper(setup.place(new_model(config.model, contender.fused)), config, setup.dtype)
+    stepper.network = contender.prepare(stepper.network)
+    return stepper, _batch(setup, config)
+
+
+def training_step(setup: Setup, contender: Contender) -> Work:
+    stepper, batch = stepper_and_batch(setup, contender)
+
+    def run() -> None:
+        stepper.gradients(batch)
+        stepper.update(LEARNING_RATE)
+
+    def results() -> Results:
+        with patch.object(stepper, "scaler", torch.amp.GradScaler(enabled=False)):
+            loss = stepper.gradients(batch)["loss"].detach()
+            gradient = _join(x.grad for x in stepper.model.parameters() if x.grad is not None)
+            stepper.update(0.0)  # allocates the optimiser's state
+        return {"the loss": loss, "the gradient of the weights": gradient}
+
+    return Work(run, results)
+
+
+def embedding(setup: Setup, contender: Contender) -> Work:
+    """For one clip on a GPU, the fused path replays a CUDA graph, so the compiled rival gets one too."""
+    config = setup.config
+    model = setup.place(new_model(replace(config.model, classes=1), contender.fused))
+    embedder: Any = Embedder(model, setup.dtype)
+    embedder.uses_graphs &= contender.transform is None
+    options = {"mode": "reduce-overhead"} if setup.clips == 1 and setup.device.type == "cuda" else {}
+    embedder.model, batch = contender.prepare(embedder.model, **options), _batch(setup, config)
+
+    def run() -> Results:
+        return {"the embeddings": embedder(batch.frames, batch.frame_numbers).clone()}
+
+    return Work(run, run)
 
 
 @dataclass(frozen=True)
 class Case:
+    """One piece of work, and who competes on it."""
+
     title: str
-    build: Callable[[Setup, Contender], Work]
-    contenders: tuple[Contender, ...] = _THREE
-    clips: Callable[[Setup], int] = attrgetter("clips")
-    min_error_floor: float = 0.0  # for work that rounding moves more than its precision's floor allows
+    builder: Callable[[Setup, Contender], Work]
+    contenders: tuple[str, ...] = ("reference", "compiled", "fused")
+    heavy: bool = False  # it holds the backbone's maps, so a small device gives it fewer clips
+    changes: dict[str, Any] = field(default_factory=dict)  # to the fields of the run's `Setup`
+    # On an H100 in bf16 at 256 clips: the speed-up that `fused` should reach over each rival, and under
+    # "memory", the largest share that it should take of the reference's peak.
+    targets: dict[str, float] = field(default_factory=dict)
+    tolerance: float = 0.0  # for work that rounding moves by more than its precision usually allows
+    huge: bool = False  # too large to run in a wider precision, so `fused` is checked against the reference
+
+    def sized(self, setup: Setup) -> Setup:
+        return replace(replace(setup, clips=setup.model_clips) if self.heavy else setup, **self.changes)
+
+    def build(self, setup: Setup, contender: str) -> Work:
+        torch.manual_seed(0)
+        return self.builder(self.sized(setup), CONTENDERS[contender])
 
 
-# The most telling come first, in case a run is cut short.
+_WITH_ALGEBRA = ("reference", "compiled", "algebra", "fused")
+# The most telling cases come first, in case a run is cut short.
 MODEL_CASES = {
-    # Rounding can switch a maximum, a LeakyReLU or a triplet, which moves the backbone's gradient.
     "training_step": Case(
-        "Training step", networks.training_step, (*_FOUR, "fused+compile"), _MODEL_CLIPS, 1e-3
+        "Training step",
+        training_step,
+        (*_WITH_ALGEBRA, "fused+compile"),
+        heavy=True,
+        targets={"reference": 2.8, "compiled": 2, "memory": 0.4},
+        tolerance=1e-3,  # rounding can switch a maximum, a LeakyReLU or a triplet
     ),
-    "tpa": Case("TPA", networks.tpa, _FOUR),
-    "embedding": Case("Embedding", networks.embedding, _FOUR, _MODEL_CLIPS),
-    "one_clip": Case("Embedding one clip", networks.one_clip, _THREE, lambda _: 1),
+    "tpa": Case("TPA", tpa, _WITH_ALGEBRA, targets={"reference": 6, "compiled": 3, "algebra": 1.5}),
+    "embedding": Case(
+        "Embedding", embedding, _WITH_ALGEBRA, heavy=True, targets={"reference": 2, "compiled": 1.3}
+    ),
+    "one_clip": Case(
+        "Embedding one clip", embedding, changes={"clips": 1}, targets={"reference": 5, "compiled": 1}
+    ),
 }
 OPERATION_CASES = {
-    "two_streams": Case("Both streams", operations.two_streams, _FOUR),
-    "norm_activation": Case("Norm, activation, pool", operations.norm_activation, _THREE, _MODEL_CLIPS),
-    "horizontal_pool": Case("Horizontal pooling", operations.horizontal_pool, _THREE, _MODEL_CLIPS),
-    "position_add": Case("Position add", operations.position_add),
-    "decomposition": Case("Decomposition", operations.decomposition),
-    "cross_attention": Case("Cross-attention", operations.cross_attention),
+    "two_streams": Case("Both streams", two_streams, _WITH_ALGEBRA),
+    "norm_activation": Case("Norm, activation, pool", norm_activation, heavy=True),
+    "horizontal_pool": Case("Horizontal pooling", horizontal_pool, heavy=True),
+    "position_add": Case("Position add", position_add),
+    "decomposition": Case("Decomposition", decomposition),
+    "cross_attention": Case("Cross-attention", cross_attention),
 }
 CASES = MODEL_CASES | OPERATION_CASES
+TRAINING_CASES = [case for case in CASES.values() if case.builder is training_step]
+# Between them, these launch every Triton kernel. Long clips have attention kernels of their own.
+KERNEL_CASES = [
+    *TRAINING_CASES,
+    *OPERATION_CASES.values(),
+    Case("Cross-attention, 90 frames", cross_attention, changes={"frames": 90}),
+]
 
 
-def build_work(case: Case, setup: Setup, contender: Contender) -> Work:
-    torch.manual_seed(0)
-    return case.build(setup, contender)
+def scaling_cases(setup: Setup) -> list[Case]:
+    """TPA and embedding with up to ten times the clips, and up to ten times the frames."""
+    clips, frames = setup.model_clips if setup.device.type == "cuda" else 2, setup.frames
+    sizes = [(a * clips, b * frames) for a, b in ((1, 1), (3, 1), (1, 3), (10, 1), (1, 10))]
+    return [
+        Case(f"{case.title}, {n} x {t}", case.builder, EAGER, changes={"clips": n, "frames": t}, huge=True)
+        for n, t in sizes
+        for case in (CASES["tpa"], CASES["embedding"])
+    ]

@@ -1,91 +1,107 @@
-"""`gaitformer train`, `eval` and `embed` with their default settings, from a store to the result.
+"""Times what users run: `gaitformer train`, `eval` and `embed` with default settings, and the data path.
 
 Each command's steady rate stands beside the rate of its network alone, on a batch that is already on the
-device. Where the first is far below the second, loading starves the device.
+device. Where the first is far below the second, loading starves the device. All inputs are synthetic.
 """
 
 import io
+import json
+import multiprocessing
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import median
+from tempfile import mkdtemp
+from typing import Any
 from unittest.mock import patch
 
+import cv2
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from bench.networks import LEARNING_RATE
-from bench.plan import Plan
-from bench.timing import seconds_per_call
+from bench.cases import LEARNING_RATE, TINY, Setup
+from bench.measure import Jobs, precision_name, seconds
+from bench.report import Row
+from gaitformer import Embedder
+from gaitformer.cli.main import main
+from gaitformer.config.schema import BatchConfig
+from gaitformer.data import store
+from gaitformer.data.sampling import BatchSampler
+from gaitformer.data.sequence import SIZE, Label
+from gaitformer.data.source import default_workers
+from gaitformer.data.walkers import draw_person, film, render_walk
 from gaitformer.devices import DTYPES, full_precision, repeatable
 from gaitformer.errors import GaitFormerError
-from gaitformer.models.embedder import Embedder
-from gaitformer.training.agreement import ERROR_FLOORS, compare
+from gaitformer.evaluation.distances import Comparisons
+from gaitformer.evaluation.retrieval import Search, match_ranks
+from gaitformer.inference.embedding import MAX_ERRORS
+from gaitformer.training.agreement import ERROR_FLOORS, Results, compare
 from gaitformer.training.step import Stepper
 
+# A command without options comes first, and is the reference for the same command with options.
+COMMANDS = [
+    *("train", "train --fused"),
+    *("eval", "eval --fused", "eval --fused --precision={half}"),
+    *("embed", "embed --fused", "embed --fused --precision={half}"),
+]
 _CONDITIONS = [
-    f"{kind}-{n:02d}" for kind, count in (("nm", 6), ("bg", 2), ("cl", 2)) for n in range(1, count + 1)
+    f"{kind}-{n + 1:02d}" for kind, count in (("nm", 6), ("bg", 2), ("cl", 2)) for n in range(count)
 ]
 _VIEWS = [f"{angle:03d}" for angle in range(0, 181, 18)]
-_LENGTH = 82  # CASIA-B's mean
+_SEQUENCES, _LENGTH = 13_592, 82  # CASIA-B's, and their mean number of frames
 _WARM_UP_BATCHES = 3  # they compile kernels, check them, and fill caches
-Row = dict[str, Any]
-
-
-class Timing(NamedTuple):
-    seconds: float
-    clips_per_second: float
-    network_clips_per_second: float
-    first_result: Tensor  # the first step's loss, or the first batch's embeddings
-    dtype: torch.dtype
 
 
 def gaitformer(*arguments: object) -> None:
-    """Run a command here, without its output."""
-    from gaitformer.cli.main import main
-
+    """Run a command in this process, without its output."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
         status = main(list(map(str, arguments)))
-    sys.stderr.write(errors.getvalue())
     if status:
+        sys.stderr.write(errors.getvalue())
         raise GaitFormerError(errors.getvalue().strip().rpartition("\n")[2])
 
 
-def write_store(plan: Plan) -> Path:
-    """Synthetic walkers in CASIA-B's layout: 8 training subjects, and on a GPU all 50 test subjects."""
-    from gaitformer.data.walkers import draw_person, render_walk
+def open_store(setup: Setup, scratch: Path, source: Path | None = None) -> Path:
+    """`source` as a store. Without one: synthetic walkers in CASIA-B's layout, of whom 8 are for training."""
+    if source and store.is_store(source):
+        return source
+    if not (folder := scratch / "store").exists():
+        gaitformer("prepare", source or _write_walkers(setup, scratch / "walkers"), folder)
+    return folder
 
-    tree, store, tiny = plan.scratch / "walkers", plan.scratch / "store", plan.size == "tiny"
-    if store.exists():
-        return store
+
+def _write_walkers(setup: Setup, tree: Path) -> Path:
+    tiny = setup.size == TINY
     walks = list(product(_CONDITIONS[::2], _VIEWS[:2]) if tiny else product(_CONDITIONS, _VIEWS))
-    tested = 2 if tiny else 50 if plan.setup.device.type == "cuda" else 4
+    tested = 2 if tiny else 50 if setup.device.type == "cuda" else 4
     for subject in (*range(1, 9), *range(75, 75 + tested)):
         rng = np.random.default_rng(subject)
         frames = render_walk(draw_person(rng), "nm-01", "090", _LENGTH + len(walks), rng)
         for first, (condition, view) in enumerate(walks):
             (folder := tree / f"{subject:03d}" / condition / view).mkdir(parents=True, exist_ok=True)
             (folder / f"{view}.pkl").write_bytes(pickle.dumps(frames[first : first + _LENGTH]))
-    gaitformer("prepare", tree, store)
-    return store
+    return tree
 
 
-def training_options(plan: Plan) -> list[str]:
+def training_options(setup: Setup) -> list[str]:
     """The paper's size would take hours on a CPU."""
-    if plan.size == "tiny":
+    if setup.size == TINY:
         return ["--config=casiab-small", "--model.stages=[[4],[8]]", "--batch.frames=2", "--test_frames=2"]
-    return ["--config=casiab" if plan.setup.device.type == "cuda" else "--config=casiab-small"]
+    return ["--config=casiab" if setup.device.type == "cuda" else "--config=casiab-small"]
 
 
-def time_command(arguments: Sequence[object], device: torch.device) -> Timing:
-    """Run a command, and note each call of its network."""
+def _time_command(arguments: Sequence[object], device: torch.device) -> tuple[Row, Tensor]:
+    """Run a command, noting each call of its network. Return its figures, and the network's first result."""
     training = arguments[0] == "train"
     owner, method = (Stepper, "gradients") if training else (Embedder, "__call__")
     original, times, clips, first = getattr(owner, method), list[float](), list[int](), list[Any]()
@@ -98,10 +114,8 @@ def time_command(arguments: Sequence[object], device: torch.device) -> Timing:
             first.extend([network, batch, (result["loss"] if training else result).detach().float().cpu()])
         return result
 
-    start = time.perf_counter()
     with patch.object(owner, method, noted):
-        gaitformer(*arguments, "--device", device)
-    seconds = time.perf_counter() - start
+        whole = seconds(partial(gaitformer, *arguments, "--device", device))
     network, batch, result = first
 
     def alone() -> None:
@@ -109,50 +123,143 @@ def time_command(arguments: Sequence[object], device: torch.device) -> Timing:
         if training:
             network.update(LEARNING_RATE)
 
-    flags = (
-        repeatable(network.config.deterministic, device, network.model.fused)
-        if training
-        else full_precision()
-    )
-    with flags:
-        network_seconds = min(seconds_per_call(alone, device, 0.2 * (n > 0)) for n in range(3))
-    steady = sum(clips[_WARM_UP_BATCHES:-1]) / (times[-1] - times[_WARM_UP_BATCHES])
-    return Timing(seconds, steady, clips[0] / network_seconds, result, network.dtype)
+    with repeatable(True, device, "--fused" in arguments) if training else full_precision():
+        calls = 1 + int(0.2 / seconds(alone))
+        alone_rate = clips[0] / min(seconds(alone, calls) for _ in range(2))
+    rate = sum(clips[_WARM_UP_BATCHES:-1]) / (times[-1] - times[_WARM_UP_BATCHES])
+    row = {"Precision": precision_name(network.dtype), "Whole s": whole, "Clips/s": rate}
+    return row | {"Network alone": alone_rate, "% of that": 100 * rate / alone_rate}, result
 
 
-def _arguments(plan: Plan, command: str, options: list[str]) -> list[object]:
-    store = write_store(plan)
+def _run_command(line: str, setup: Setup, scratch: Path, source: Path | None = None) -> tuple[Row, Results]:
+    """Time one of `COMMANDS`. `eval` and `embed` use the run that `train` has left in `scratch`."""
+    (command, *options), data = line.split(), open_store(setup, scratch, source)
+    arguments: list[object] = [scratch / "train", *(["--data"] if command == "eval" else []), data]
     if command == "train":
-        steps = 6 if plan.size == "tiny" else 100 if plan.setup.device.type == "cuda" else 40
-        out = plan.scratch / "".join(["run", *options])
-        return [command, *training_options(plan), "--data", store, "--out", out, "--steps", steps, *options]
-    if not (weights := sorted(plan.scratch.glob("run*/model.safetensors"))):
-        raise GaitFormerError("no `train` has left a run for it")
-    data = ["--data", store] if command == "eval" else [store, "--out", plan.scratch / "out.npz"]
-    return [command, weights[0].parent, *data, *options]
+        steps = 6 if setup.size == TINY else 100 if setup.device.type == "cuda" else 40
+        arguments = [*training_options(setup), "--data", data, "--steps", steps, "--out", scratch / line]
+    elif command == "embed":
+        arguments += ["--out", scratch / "embeddings.npz"]
+    row, result = _time_command([command, *arguments, *options], setup.device)
+    return {"Command": line} | row, {"its first result": result}
 
 
-def _measure(plan: Plan, command: str, options: list[str]) -> list[Row]:
-    """The command without options comes first, and is the reference for the others."""
-    from gaitformer.inference.embedding import MAX_ERRORS
-
-    timing = time_command(_arguments(plan, command, options), plan.setup.device)
-    precision = next(name for name, dtype in DTYPES.items() if dtype == timing.dtype)
-    got, saved = {"its first result": timing.first_result}, plan.scratch / f"{command}.pt"
-    if not options:
-        torch.save(got, saved)
-    expected = torch.load(saved)
-    limit = ERROR_FLOORS[timing.dtype] if command == "train" else MAX_ERRORS[precision]
-    compare(got, expected, expected, limit)
-    figures = {name: getattr(timing, name) for name in Timing._fields[:3]}
-    return [{"command": " ".join([command, *options]), "precision": precision, **figures}]
+def _checked_command(line: str, setup: Setup, scratch: Path) -> list[Row]:
+    (row, got), command = _run_command(line, setup, scratch), line.split()[0]
+    if line == command:
+        torch.save(got, scratch / f"{command}.pt")
+    expected, precision = torch.load(scratch / f"{command}.pt"), row["Precision"]
+    floor = ERROR_FLOORS[DTYPES[precision]] if command == "train" else MAX_ERRORS[precision]
+    compare(got, expected, expected, floor)
+    return [row]
 
 
-def jobs(plan: Plan) -> dict[str, Callable[[], Any]]:
-    half = "--precision=fp16" if plan.setup.dtype == torch.float16 else "--precision=bf16"
-    variants = [[], ["--fused"], ["--fused", half]]
+def training_rate(setup: Setup, scratch: Path, source: Path | None) -> list[Row]:
+    return [_run_command("train --fused", setup, scratch, source)[0]]
+
+
+def command_jobs(setup: Setup, scratch: Path) -> Jobs:
+    lines = [line.format(half="fp16" if setup.dtype == torch.float16 else "bf16") for line in COMMANDS]
+    return {line: partial(_checked_command, line, setup, scratch) for line in lines}
+
+
+def _row(what: str, value: float, unit: str) -> Row:
+    return {"What": what, "Measured": value, "Unit": unit}
+
+
+def _preparing(scratch: Path, sequences: int) -> list[Row]:
+    rng, raw = np.random.default_rng(0), Path(mkdtemp(dir=scratch))
+    walks = [film(render_walk(draw_person(rng), "nm-01", "090", _LENGTH, rng), (240, 352)) for _ in range(4)]
+    encoded = [[cv2.imencode(".png", x, [cv2.IMWRITE_PNG_COMPRESSION, 6])[1] for x in walk] for walk in walks]
+    folders = [raw / f"person {index % 8}" / f"walk {index}" for index in range(sequences)]
+    for index, folder in enumerate(folders):
+        folder.mkdir(parents=True)
+        for number, content in enumerate(encoded[index % len(encoded)]):
+            content.tofile(folder / f"{number}.png")
+
+    def prepare(*options: str) -> None:
+        gaitformer("prepare", raw, Path(mkdtemp(dir=scratch), "store"), *options)
+
+    def decode(reader: Callable[[Path], Any]) -> None:
+        with ThreadPoolExecutor(default_workers()) as pool:
+            list(pool.map(lambda folder: [reader(path).shape for path in folder.iterdir()], folders))
+
+    runs = {
+        "prepare, raw 352x240 PNG": partial(prepare),
+        "prepare --no-clean, the same files": partial(prepare, "--no-clean"),
+        "Only decoding them, in Pillow": partial(decode, lambda path: np.asarray(Image.open(path))),
+        "Only decoding them, in OpenCV": partial(decode, lambda path: cv2.imread(str(path), -1)),
+    }
+    turns = [{name: seconds(run) for name, run in runs.items()} for _ in range(3)]
+    return [_row(name, sequences * _LENGTH / median(x[name] for x in turns), "frames/s") for name in runs]
+
+
+def _blank_store(scratch: Path, sequences: int, length: int, sparse: bool) -> tuple[Path, str]:
+    """A store of black frames, and its size in words. A sparse one takes no room on the disk."""
+    folder, frames = Path(mkdtemp(dir=scratch)), length * sequences
+    labels = [Label(str(n // 110), str(n % 110), "", f"{n // 110}/{n % 110}") for n in range(sequences)]
+    index = dict(zip(Label._fields, zip(*labels, strict=True), strict=True))
+    (folder / store.INDEX).write_text(json.dumps(index | {"length": [length] * sequences}))
+    for name, size in ((store.FRAMES, SIZE**2), (store.NUMBERS, store.NUMBER_TYPE.itemsize)):
+        with (folder / name).open("wb") as file:
+            file.writelines([] if sparse else [bytes(size * length)] * sequences)
+            file.truncate(size * frames)
+    manifest = {"format_version": store.FORMAT_VERSION, "dataset": "custom", "partition": None}
+    (folder / store.MANIFEST).write_text(json.dumps(manifest | {"frames": frames}))
+    return folder, f"{sequences:,} sequences, {frames * SIZE**2 / 1e9:.3g} GB"
+
+
+def _drawer(folder: Path) -> Callable[[], object]:
+    opened = store.Store(folder)
+    sampler = BatchSampler(opened.read(list(range(len(opened.labels)))), BatchConfig())
+    return partial(sampler.draw, np.random.default_rng(0))
+
+
+def _drawing(scratch: Path, sequences: int, length: int) -> list[Row]:
+    folder, size = _blank_store(scratch, sequences, length, sparse=False)
+    draw = _drawer(folder)
+    rate = 128 / median(seconds(draw) for _ in range(50))
+    return [_row(f"Drawing 8 x 16 clips in one thread, from {size} in cache", rate, "clips/s")]
+
+
+def _memory_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _opening(folder: Path, size: str) -> list[Row]:
+    before, start = _memory_mib("RssAnon"), time.perf_counter()
+    draw = _drawer(folder)
+    opening = _row(f"Opening a sparse store of {size}", time.perf_counter() - start, "s")
+    seconds(draw, 10)
+    return [opening | {"Memory, MiB": _memory_mib("RssAnon") - before}]
+
+
+def _ranking(probes: int, gallery: int) -> list[Row]:
+    """Each probe lies near its subject's one gallery sequence, so a ranking that skips work would show."""
+    embeddings = torch.randn(probes + gallery, 2, 16, generator=torch.Generator().manual_seed(0))
+    embeddings[:probes] = embeddings[-probes:] + 0.01 * embeddings[:probes]
+    labels = [Label(str(index), "", "") for index in (*range(gallery - probes, gallery), *range(gallery))]
+    search = Search(list(range(probes)), list(range(probes, len(labels))), "")
+    before, start = _memory_mib("VmRSS"), time.perf_counter()
+    if list(match_ranks(Comparisons(embeddings, labels, torch.device("cpu")), search)) != [[1]] * probes:
+        raise GaitFormerError("the ranking is wrong, so it is not timed")
+    ranking = _row(f"Ranking {probes:,} probes against {gallery:,}", time.perf_counter() - start, "s")
+    return [ranking | {"Memory, MiB": _memory_mib("VmHWM") - before}]
+
+
+def _in_a_new_process(job: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
+    """So that the process's memory is that of this job."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(job, *arguments).result()
+
+
+def data_jobs(setup: Setup, scratch: Path) -> Jobs:
+    tiny = setup.size == TINY
+    shrink, alone = (100, partial) if tiny else (1, partial(partial, _in_a_new_process))
+    stores = [_blank_store(scratch, 10 * _SEQUENCES // shrink, n * _LENGTH, sparse=True) for n in (1, 10)]
     return {
-        " ".join([command, *options]): partial(_measure, plan, command, options)
-        for command in ("train", "eval", "embed")
-        for options in variants[: 2 if command == "train" else 3]
+        "preparing": partial(_preparing, scratch, 200 // shrink),
+        "drawing": partial(_drawing, scratch, *((880, 8) if tiny else (3000, _LENGTH))),
+        **{f"opening {size}": alone(_opening, folder, size) for folder, size in stores},
+        "ranking": alone(_ranking, 12_000 // shrink, 245_000 // shrink),
     }

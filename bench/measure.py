@@ -1,38 +1,110 @@
-"""Checks that a case's contenders agree, then measures their time, memory and MACs.
+"""Checks that a case's contenders agree with the reference, and then measures their time, memory and MACs.
 
-Each contender has its own worker. They compile side by side, without running, and then take turns on the
-device. So no two hold their activations at once, and none is timed or autotuned beside another.
+Each contender has its own worker. On a GPU they compile side by side, without running, and then take turns on
+the card. So no two hold their activations at once, and none is timed or autotuned while another runs.
 """
 
+import gc
 import math
+import platform
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from itertools import accumulate, pairwise
 from pathlib import Path
+from statistics import median
+from tempfile import mkdtemp
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.utils.benchmark import timer  # a clock that first waits for the GPU
 
-from bench.cases import CASES, Case, build_work
-from bench.plan import Plan
-from bench.record import Recorder
-from bench.timing import in_turns, peak_bytes, release_memory, seconds_per_call
-from bench.work import EAGER, Contender, Setup, Work, is_fused
-from bench.workers import Failed, Worker
-from gait_kernels import uses_triton
-from gaitformer.devices import full_precision
+from bench.cases import CASES, CONTENDERS, EAGER, LEARNING_RATE, Case, Setup, Work, stepper_and_batch
+from bench.report import Record, Row
+from bench.workers import Failed, Supervisor, Worker
+from gait_kernels import describe_backend, uses_triton
+from gaitformer.devices import DTYPES, full_precision
 from gaitformer.errors import TrainingError
 from gaitformer.models.complexity import count_macs
 from gaitformer.training.agreement import ERROR_FLOORS, Results, compare
 
-_COMPILING_PATIENCE = 5  # times a plain call's
+Jobs = dict[str, Callable[[], list[Row]]]  # by title. They may be sent to another process
+_COMPILING_PATIENCE = 5  # times that for any other step
 
 
-def _wider(setup: Setup) -> Setup:
-    return replace(setup, dtype=torch.float64 if setup.dtype == torch.float32 else torch.float32)
+@dataclass(frozen=True, kw_only=True)
+class Plan(Supervisor):
+    """One run of the benchmark: its sizes, how often it samples, and where its results go."""
+
+    setup: Setup
+    repeats: int
+    record: Record
+
+
+def seconds(run: Callable[[], object], calls: int = 1) -> float:
+    """The mean time of a call, the GPU's part included."""
+    return timeit.timeit(run, timer=timer, number=calls) / calls
+
+
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """The most tensor memory that one call holds at once, beyond what was held before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate((x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())), initial=0))
+
+
+def _release_memory() -> None:
+    """Hand the GPU memory that this process no longer uses back to the driver, for the other workers."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def describe_machine(setup: Setup) -> dict[str, Any]:
+    device, info = setup.device, Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    processor = f"{name[1] if name else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "triton": import_module("triton").__version__ if uses_triton(device) else None,
+        "fused_path": describe_backend(device),
+        "precision": precision_name(setup.dtype),
+        "size": setup.preset or setup.size.name,
+    }
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next(name for name in DTYPES if DTYPES[name] == dtype)
+
+
+def measure_ceilings(setup: Setup) -> dict[str, float]:
+    """The best of five: a copy far larger than any cache, counted as read + written, and a large matmul."""
+    on_gpu = setup.device.type == "cuda"
+    source, target = (torch.ones(2**28 if on_gpu else 2**26, device=setup.device) for _ in range(2))
+    # A CPU without 16-bit units would take minutes over a large product.
+    side = 8192 if on_gpu else 2048 if setup.dtype == torch.float32 else 256
+    matrix, size = setup.random(side, side), 2 * source.nbytes
+    runs = [partial(target.copy_, source), partial(torch.mm, matrix, matrix)]
+    copy, product = (min(seconds(run, 50 if on_gpu else 1) for _ in range(5)) for run in runs)
+    del source, target, matrix, runs
+    _release_memory()
+    return {"copy_gb_per_second": size / copy / 1e9, "gmac_per_second": side**3 / product / 1e9}
 
 
 def results_of(work: Work) -> Results:
@@ -40,183 +112,163 @@ def results_of(work: Work) -> Results:
         return work.results()
 
 
-def _error(case: Case, setup: Setup, got: Results, baseline: Results, exact: Results) -> float:
+def expected_results(case: Case, setup: Setup, reference: Work | None = None) -> tuple[Results, Results]:
+    """The reference's results: in the precision that is timed, and in the next wider one."""
+    own = results_of(reference or case.build(setup, "reference"))
+    wider = replace(setup, dtype=torch.float64 if setup.dtype == torch.float32 else torch.float32)
+    return own, own if case.huge else results_of(case.build(wider, "reference"))
+
+
+def check(got: Results, expected: Sequence[Results], case: Case, setup: Setup, tolerance: float = 0) -> float:
+    """Return the relative error of `got`, or raise if it is too large."""
+    floor = max(ERROR_FLOORS[setup.dtype] * (4 if case.huge else 1), case.tolerance, tolerance)
     try:
-        return compare(got, baseline, exact, max(ERROR_FLOORS[setup.dtype], case.min_error_floor))
+        return compare(got, expected[0], expected[1], floor)
     except TrainingError as error:
         raise TrainingError(f"it disagrees with the reference, so it is not timed: {error}") from None
 
 
 def check_fused(case: Case, setup: Setup) -> None:
-    """Raise unless the fused path agrees with the reference."""
-    paths: list[tuple[Setup, Contender]] = [
-        (setup, "fused"),
-        (setup, "reference"),
-        (_wider(setup), "reference"),
-    ]
-    _error(case, setup, *(results_of(build_work(case, *path)) for path in paths))
+    check(results_of(case.build(setup, "fused")), expected_results(case, setup), case, setup)
 
 
 class _Compiled(Exception):
     pass
 
 
-def _compile_without_running(work: Callable[[], object]) -> None:
-    """Both directions: the backward would otherwise compile while the forward's activations are held."""
+def _compile_without_running(work: Work) -> None:
+    """Compile the backward too, which would otherwise compile while the forward's activations are held."""
     from torch._functorch import config
     from torch._inductor.output_code import CompiledFxGraph
 
     stop = patch.object(CompiledFxGraph, "__call__", side_effect=_Compiled)
     with config.patch(force_non_lazy_backward_lowering=True), stop, suppress(_Compiled):
-        work()
+        results_of(work)
 
 
-@dataclass
-class Runner:
-    """One contender of one case, in its worker. Each method leaves the device's free memory to the others."""
+def contend(case: Case, setup: Setup, name: str, expected: Path) -> Iterator[Any]:
+    """One contender's steps: get ready; be checked, and give its figures; then give one time for each step.
 
-    case: str
-    setup: Setup
-    contender: Contender
-    work: Work = field(init=False)
+    The reference writes the file `expected`, which the others are checked against.
+    """
+    contender, on_gpu = CONTENDERS[name], setup.device.type == "cuda"
+    torch.backends.cudnn.benchmark = True
+    if name == "fused" and uses_triton(setup.device):  # two clips compile the same kernels, in little memory
+        results_of(replace(case, changes=case.changes | {"clips": 2}).build(setup, name))
+    work = case.build(setup, name)
+    if contender.transform:
+        _compile_without_running(work)
+    _release_memory()
+    yield
 
-    def build(self) -> None:
-        if self.contender == "fused" and uses_triton(self.setup.device):  # two clips compile the same kernels
-            results_of(build_work(CASES[self.case], replace(self.setup, clips=2, model_clips=2), "fused"))
-        torch.backends.cudnn.benchmark = True
-        self.work = build_work(CASES[self.case], self.setup, self.contender)
-        if self.contender not in EAGER:
-            _compile_without_running(self.work.results)
-        release_memory()
+    # A transform hides the matrix products from the counter. So will a CUDA graph, once it is recorded.
+    macs = None if contender.transform or case.huge else count_macs(work.results)
+    if name == "reference":
+        torch.save(expected_results(case, setup, work), expected)
+    got = torch.load(expected)[0] if name == "reference" else results_of(work)
+    error = check(got, torch.load(expected), case, setup, contender.tolerance)
+    del got
+    for _ in range(2 if on_gpu else 0):  # cuDNN chooses its algorithms
+        work.run()
+    peak = peak_bytes(work.run, setup.device)
+    _release_memory()
+    yield {"macs": macs, "peak": peak, "error": error}
 
-    def save_results(self, path: Path) -> None:
-        torch.save(results_of(self.work), path)
-
-    def check(self, baseline: Path, exact: Path) -> dict[str, Any]:
-        """Compare with those two files of results. The reference writes the first."""
-        # Compiling changes no matrix product, and hides them from the counter. So will a CUDA graph.
-        macs = count_macs(self.work.results) if self.contender in EAGER else None
-        got = results_of(self.work)
-        if self.contender == "reference":
-            torch.save(got, baseline)
-        error = _error(CASES[self.case], self.setup, got, *map(torch.load, (baseline, exact)))
-        del got
-        self.work.run()  # allocates the optimiser's state, and lets cuDNN choose its algorithms
-        self.work.run()
-        peak = peak_bytes(self.work.run, self.setup.device)
-        release_memory()
-        return {"macs": macs, "relative_error": error, "peak_mib": peak / 2**20}
-
-    def sample_ms(self) -> float:
-        on_gpu = self.setup.device.type == "cuda"
+    calls, least = 1, 0.15 if on_gpu else 0.05
+    while True:
         if on_gpu:
-            self.work.run()  # takes its memory back from the driver
-        seconds = seconds_per_call(self.work.run, self.setup.device, 0.15 if on_gpu else 0.05)
-        release_memory()
-        return 1000 * seconds
+            work.run()  # takes its memory back from the driver
+        while (mean := seconds(work.run, calls)) * calls < least:
+            calls = math.ceil(1.3 * least / mean)
+        _release_memory()
+        yield 1000 * mean
 
 
 class _Trial:
-    """One case. A contender is `building`, then checked and timed, unless it fails."""
+    """One case. Each contender is `building`, then checked, then timed, unless it fails on the way."""
 
-    def __init__(
-        self, name: str, contenders: Sequence[Contender], plan: Plan, record: Recorder, stack: ExitStack
-    ) -> None:
-        self.name, self.case, self.plan, self.record = name, CASES[name], plan, record
-        self._files = [plan.scratch / f"{name}-{kind}.pt" for kind in ("baseline", "exact")]
-        self._checked: dict[Contender, tuple[Worker, dict[str, Any]]] = {}
-        self.needs_timing = False
-
-        def start(setup: Setup, contender: Contender) -> Worker:
-            worker = stack.enter_context(closing(plan.start(Runner(name, setup, contender))))
-            worker.begin("build")
-            return worker
-
-        self._exact = start(_wider(plan.setup), "reference")
-        self.building = {contender: start(plan.setup, contender) for contender in contenders}
+    def __init__(self, case: Case, plan: Plan, table: str, workers: ExitStack) -> None:
+        self.case, self.plan, self.table, self.needs_timing = case, plan, table, False
+        self.building: dict[str, Worker] = {}
+        self._checked: dict[str, tuple[Worker, dict[str, Any]]] = {}
+        expected = Path(mkdtemp(dir=plan.scratch), "expected.pt")
+        for name in case.contenders:
+            worker = plan.start(partial(contend, case, plan.setup, name, expected))
+            self.building[name] = workers.enter_context(closing(worker))
+            worker.begin()
 
     def check_eager(self) -> None:
-        with self._surviving("reference"), closing(self._exact):
-            self._exact.finish(self.plan.patience)
-            self._exact.call(self.plan.patience, "save_results", self._files[1])
-            self.check("reference", self.plan.patience)
-        if "reference" in self._checked:
+        self.check("reference", self.plan.patience)
+        if self._checked:
             self.check("fused", self.plan.patience)
-            return
-        while self.building:
-            contender, worker = self.building.popitem()
+        while self.building and not self._checked:
+            name, worker = self.building.popitem()
             worker.close()
-            if contender != "reference":
-                self.record.fail(
-                    f"{self.case.title}, {contender}", "there is no reference to check it against"
-                )
+            self.plan.record.fail(f"{self.case.title}, {name}", "there is no reference to check it against")
 
-    def check(self, contender: Contender, patience: float = 0) -> None:
+    def check(self, name: str, patience: float = 0) -> None:
         """`patience` is for what is left of its building."""
-        worker = self.building.pop(contender)
-        with self._surviving(contender):
+        worker = self.building.pop(name)
+        with self._surviving(name):
             worker.finish(patience)
-            self._checked[contender] = worker, worker.call(self.plan.patience, "check", *self._files)
+            self._checked[name] = worker, worker.step(self.plan.patience)
             self.needs_timing = True
 
     def time(self) -> None:
-        samples: dict[Contender, list[float]] = {contender: [] for contender in self._checked}
-        for contender in in_turns(list(samples), self.plan.repeats):
-            if contender in self._checked:
-                with self._surviving(contender):
-                    samples[contender].append(
-                        self._checked[contender][0].call(self.plan.patience, "sample_ms")
-                    )
-        order = [contender for contender in self.case.contenders if contender in self._checked]
-        paths = {contender: self._summary(contender, samples) for contender in order}
-        measured = {"title": self.case.title, "clips": self.case.clips(self.plan.setup), "paths": paths}
-        self.record.add("cases", {self.name: measured})
+        """The order of the turns rotates, so that a slow spell of the machine falls on all alike."""
+        names = [name for name in self.case.contenders if name in self._checked]
+        samples: dict[str, list[float]] = {name: [] for name in names}
+        for turn in range(self.plan.repeats):
+            for name in filter(self._checked.__contains__, np.roll(names, -turn).tolist()):
+                with self._surviving(name):
+                    samples[name].append(self._checked[name][0].step(self.plan.patience))
+        self.plan.record.add(self.table, [self._row(x, samples) for x in names if x in self._checked])
         self.needs_timing = False
 
-    def _summary(self, contender: Contender, samples: dict[Contender, list[float]]) -> dict[str, Any]:
-        low, median, high = np.percentile(samples[contender], [25, 50, 75]).tolist()
-        clips, facts = self.case.clips(self.plan.setup), self._checked[contender][1]
-        eager = self._checked.get("fused" if is_fused(contender) else "reference")
+    def _row(self, name: str, samples: dict[str, list[float]]) -> Row:
+        setup, figures = self.case.sized(self.plan.setup), self._checked[name][1]
+        low, ms, high = np.percentile(samples[name], [25, 50, 75]).tolist()
+        gmac = figures["macs"] / 1e9 if figures["macs"] else None
         return {
-            "median_ms": median,
-            "quartiles_ms": (low, high),
-            "samples_ms": samples[contender],
-            "speedup": float(np.median(samples["reference"])) / median
-            if "reference" in self._checked
-            else None,
-            "clips_per_second": 1000 * clips / median,
-            "peak_mib": facts["peak_mib"],  # beyond what was held before the call
-            "gmac_per_clip": eager and eager[1]["macs"] / clips / 1e9,
-            "relative_error": facts["relative_error"],  # against the reference in the next wider precision
+            "Case": self.case.title,
+            "Clips": setup.clips,
+            "Frames": setup.frames,
+            "Path": name,
+            "ms": ms,
+            "Spread %": 100 * (high - low) / ms,
+            "Speed-up": median(samples["reference"]) / ms if "reference" in self._checked else None,
+            "Clips/s": 1000 * setup.clips / ms,
+            "Peak MiB": figures["peak"] / 2**20,
+            "GMAC/clip": gmac and gmac / setup.clips,
+            "% of matmul": gmac and 1e5 * gmac / ms / self.plan.record.ceilings["gmac_per_second"],
+            "_samples_ms": samples[name],
+            "_relative_error": figures["error"],
         }
 
     @contextmanager
-    def _surviving(self, contender: Contender) -> Iterator[None]:
+    def _surviving(self, name: str) -> Iterator[None]:
         try:
             yield
         except Failed as failure:
-            self._checked.pop(contender, None)
-            self.record.fail(f"{self.case.title}, {contender}", str(failure))
+            self._checked.pop(name, None)
+            self.plan.record.fail(f"{self.case.title}, {name}", str(failure))
 
 
-def measure_cases(
-    cases: Mapping[str, Sequence[Contender]], plan: Plan, record: Recorder, soon: float = math.inf
-) -> None:
-    """Measure `cases` together, once all their contenders have compiled.
+def measure_cases(cases: Sequence[Case], plan: Plan, table: str = "cases", soon: float = math.inf) -> None:
+    """Measure `cases` once all their contenders have compiled, into the record's `table`.
 
-    From the time `soon` on, those that are ready are timed without the rest, and again when more are.
+    From the time `soon` on, those that are ready are timed without the rest, and again when more are ready.
     """
     if not plan.isolated:
         torch.compiler.reset()  # or the cases together would pass its limit on recompiles
-    give_up = time.monotonic() + _COMPILING_PATIENCE * plan.patience
+    give_up = min(plan.deadline, time.monotonic() + _COMPILING_PATIENCE * plan.patience)
     with ExitStack() as workers:
-        trials = [_Trial(name, contenders, plan, record, workers) for name, contenders in cases.items()]
+        trials = [_Trial(case, plan, table, workers) for case in cases]
         for trial in trials:
             trial.check_eager()
         while any(trial.building or trial.needs_timing for trial in trials):
             building = [worker for trial in trials for worker in trial.building.values()]
-            overdue = time.monotonic() > min(give_up, plan.deadline)
-            late = [worker for worker in building if not (overdue or worker.ready())]
+            late = [worker for worker in building if not worker.ready() and time.monotonic() < give_up]
             news = len(late) < len(building) or any(trial.needs_timing for trial in trials)
             if late and not (news and time.monotonic() > soon):
                 time.sleep(0.2)
@@ -225,7 +277,88 @@ def measure_cases(
                 for worker in late:
                     pauses.enter_context(worker.paused())
                 for trial in trials:
-                    for contender in [name for name, worker in trial.building.items() if worker not in late]:
-                        trial.check(contender)
+                    for name in [name for name, worker in trial.building.items() if worker not in late]:
+                        trial.check(name)
                     if trial.needs_timing:
                         trial.time()
+
+
+def _each(jobs: list[Callable[[], list[Row]]]) -> Iterator[list[Row]]:
+    torch.backends.cudnn.benchmark = True
+    for job in jobs:
+        yield job()
+        _release_memory()
+
+
+def run_jobs(table: str, jobs: Jobs, plan: Plan) -> None:
+    """Add each job's rows to the record's `table`. After a job fails, the rest go on in a new worker."""
+    left = dict(jobs)
+    while left:
+        with closing(plan.start(partial(_each, list(left.values())))) as worker:
+            for title in list(left):
+                del left[title]
+                try:
+                    plan.record.add(table, worker.step(2 * plan.patience))
+                except Failed as failure:
+                    plan.record.fail(f"{table}, {title}", str(failure))
+                    break
+
+
+def _stage_times(stepper: Any, batch: Any) -> dict[str, float]:
+    """One step's milliseconds by stage, from hooks on both sides of TPA."""
+    marks = [("", timer())]
+
+    def mark(stage: str, _gradient: Any = None) -> None:
+        marks.append((stage, timer()))
+
+    def hook(ended: str, ends_in_backward: str, tensor: torch.Tensor) -> None:
+        mark(ended)
+        tensor.register_hook(partial(mark, ends_in_backward))
+
+    tpa = stepper.model.tpa
+    with (
+        tpa.register_forward_pre_hook(lambda _, x: hook("Backbone, forward", "TPA, backward", x[0])),
+        tpa.register_forward_hook(lambda _, __, x: hook("TPA, forward", "Head and losses, both ways", x)),
+    ):
+        stepper.gradients(batch)
+    mark("Backbone, backward")
+    stepper.update(LEARNING_RATE)
+    mark("Optimiser")
+    return {stage: 1000 * (end - start) for (_, start), (stage, end) in pairwise(marks)}
+
+
+def _convolution_ms(stepper: Any, batch: Any) -> float | None:
+    """The part of a step that no fusion between convolutions can shorten. None if the profiler is blind."""
+    with torch.profiler.profile() as profile:
+        _stage_times(stepper, batch)
+    events = [
+        x for x in profile.key_averages() if x.key in ("aten::convolution", "aten::convolution_backward")
+    ]
+    on_gpu = batch.frames.is_cuda
+    return sum(x.device_time_total if on_gpu else x.cpu_time_total for x in events) / 1000 or None
+
+
+def break_down(setup: Setup, repeats: int) -> list[Row]:
+    """A training step's stages on the two eager paths. The host waits for the device after each stage."""
+    case = CASES["training_step"]
+    check_fused(case, setup)
+    steps = {name: stepper_and_batch(case.sized(setup), CONTENDERS[name]) for name in EAGER}
+    turns = [{name: _stage_times(*steps[name]) for name in EAGER} for _ in range(1 + repeats)][1:]
+    rows: list[Row] = []
+    for stage in turns[0]["fused"]:
+        plain, fused = (median(turn[name][stage] for turn in turns) for name in EAGER)
+        rows.append({"Stage": stage, "Reference ms": plain, "Fused ms": fused, "Speed-up": plain / fused})
+    convolutions = {f"{name.title()} ms": _convolution_ms(*steps[name]) for name in EAGER}
+    return [*rows, {"Stage": "Of all that, convolutions", **convolutions}]
+
+
+def micro_batches(setup: Setup, repeats: int) -> list[Row]:
+    """A fused training step of one batch, taken in smaller and smaller chunks."""
+    case, clips, rows = CASES["training_step"], max(setup.model_clips, 8), []
+    check_fused(replace(case, changes={"clips": 4, "micro_batch": 2}), setup)
+    for chunk in (clips, clips // 2, clips // 4, clips // 8):
+        run = replace(case, changes={"clips": clips, "micro_batch": chunk}).build(setup, "fused").run
+        run()
+        peak, ms = peak_bytes(run, setup.device), 1000 * median(seconds(run) for _ in range(repeats))
+        rows.append({"micro_batch": chunk, "Clips": clips, "Peak MiB": peak / 2**20, "Step ms": ms})
+    return rows

@@ -1,122 +1,159 @@
-"""Times the fused path beside the eager reference and torch.compile, after checking that they agree.
+"""Time the fused path against eager PyTorch and torch.compile, after checking that they agree.
 
-example:
-  python bench/run.py --quick --json quick.json
+examples:
+  python bench/run.py --json results.json
+  python bench/run.py --quick
+  python bench/run.py --cases training_step --preset casiab-small --clips 32 --no-compile
 """
 
 import os
 import sys
-from argparse import BooleanOptionalAction, Namespace, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 if __name__ == "__main__":  # measure this checkout, whether or not it is installed
-    ROOT = Path(__file__).resolve().parent.parent
-    sys.path[:1] = [str(ROOT), str(ROOT / "kernels")]
-    os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # the profiler that measures memory announces each use
+    sys.path[:1] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("", "kernels")]
+    os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or the profiler announces each use
 
 import torch
 
-from bench.cases import CASES
-from bench.measure import measure_cases
-from bench.plan import Plan, Size, make_setup
-from bench.record import RECORD, Recorder, write_json
-from bench.sections import RUN_TRITON, SECTIONS, run_section
-from bench.tables import format_tables
-from bench.work import EAGER
+from bench import launches, measure
+from bench.cases import (
+    CASES,
+    EAGER,
+    KERNEL_CASES,
+    PAPER,
+    TINY,
+    TRAINING_CASES,
+    Case,
+    make_setup,
+    scaling_cases,
+)
+from bench.measure import Jobs, Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
+from bench.report import RECORD, Record, format_tables
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
-from gaitformer.cli.options import Parser, add_device, positive
 from gaitformer.devices import DTYPES, pick_device, pick_precision
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.outputs import check_outputs
 
-_SECTIONS = ["cases", *SECTIONS]
+
+def _for_each(cases: list[Case], job: Callable[..., Any], *arguments: Any) -> Jobs:
+    return {case.title: partial(job, case, *arguments) for case in cases}
+
+
+# The jobs of each table, other than the cases and scaling. bench.commands needs packages that a bare machine
+# lacks, so it is imported late.
+JOBS: dict[str, Callable[[Plan], Jobs]] = {
+    "commands": lambda plan: import_module("bench.commands").command_jobs(plan.setup, plan.scratch),
+    "breakdown": lambda plan: {"a step": partial(measure.break_down, plan.setup, plan.repeats)},
+    "micro_batch": lambda plan: {"a step": partial(measure.micro_batches, plan.setup, min(plan.repeats, 3))},
+    "counts": lambda plan: _for_each(TRAINING_CASES, launches.count_step, plan.setup),
+    "launches": lambda plan: _for_each(KERNEL_CASES, launches.count_launches, plan.setup),
+    "kernels": lambda plan: _for_each(
+        KERNEL_CASES, launches.time_kernels, plan.setup, plan.record.ceilings["copy_gb_per_second"]
+    ),
+    "data": lambda plan: import_module("bench.commands").data_jobs(plan.setup, plan.scratch),
+    "sweep": lambda plan: _for_each(KERNEL_CASES, launches.sweep, plan.setup),
+}
+SECTIONS = ["cases", "scaling", *JOBS]
+RUN_TRITON = ("kernels", "sweep")
+
+
+def measure_section(name: str, plan: Plan) -> None:
+    """Any section but the cases."""
+    if name != "scaling":
+        return run_jobs(name, JOBS[name](plan), plan)
+    cases, together = scaling_cases(plan.setup), 2 if plan.isolated else 1
+    for first in range(0, len(cases), together):
+        measure_cases(cases[first : first + together], replace(plan, repeats=min(plan.repeats, 3)), name)
 
 
 def parse_arguments(argv: list[str] | None) -> Namespace:
-    parser = Parser(prog="bench/run.py", description=__doc__, formatter_class=RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--quick",
-        action="store_true",
-        help="the cases only: a small whole model, fewer repeats, no torch.compile",
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
-    parser.add_argument(
-        "--sections", nargs="+", choices=_SECTIONS, help="default: all that can run, but sweep"
-    )
-    parser.add_argument(
-        "--cases", nargs="+", choices=CASES, help="only these, and by default no other section"
-    )
-    parser.add_argument("--clips", type=positive, metavar="N", help="clips in a batch, at least 2")
-    parser.add_argument("--repeats", type=positive, metavar="N", help="timed samples of each path")
-    parser.add_argument(
-        "--precision", choices=["auto", *DTYPES], default="auto", help="auto is as in training"
-    )
-    parser.add_argument("--compile", action=BooleanOptionalAction, help="include torch.compile")
-    parser.add_argument(
-        "--tiny", action="store_true", help="a toy model throughout, to try the benchmark itself"
-    )
-    add_device(parser)
+    parser = ArgumentParser("bench/run.py", description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
+    add("--quick", action="store_true", help="only the cases, with 3 samples and without torch.compile")
+    add("--sections", nargs="+", choices=SECTIONS, help="default: all that can run here, except sweep")
+    add("--cases", nargs="+", choices=CASES, help="only these cases, and by default no other section")
+    add("--preset", metavar="NAME", help="a preset or YAML file: the model to train and embed with")
+    add("--clips", type=int, metavar="N", help="clips in a batch, at least 2")
+    add("--repeats", type=int, metavar="N", help="timed samples of each contender (default: 5)")
+    add("--precision", choices=["auto", *DTYPES], default="auto", help="auto is as in training")
+    add("--no-compile", action="store_true", help="time only the eager reference and the fused path")
+    add("--device", default="auto", choices=["auto", "cpu", "cuda"], help="auto is a GPU if there is one")
+    add("--tiny", action="store_true", help="use a toy model throughout, to try the benchmark itself")
     args = parser.parse_args(argv)
-    if args.clips == 1:
-        parser.error("--clips must be at least 2, for batch norm")
+    if (args.clips is not None and args.clips < 2) or (args.repeats is not None and args.repeats < 1):
+        parser.error("--clips must be at least 2, for batch norm, and --repeats at least 1")
     return args
 
 
 def choose_sections(args: Namespace, device: torch.device) -> list[str]:
-    missing = dict.fromkeys(RUN_TRITON, f"the fused path is {describe_backend(device)}")
-    missing = {} if uses_triton(device) else missing
+    reason = f"the fused path is {describe_backend(device)}"
+    missing = {} if uses_triton(device) else dict.fromkeys(RUN_TRITON, reason)
     if sys.platform != "linux":
         missing["data"] = "it reads its memory from /proc"
     if find_spec("triton") is None:
-        missing["counts"] = "triton is not installed"
-    sections = args.sections or (
-        ["cases"] if args.quick or args.cases else [s for s in _SECTIONS if s != "sweep"]
-    )
+        missing |= dict.fromkeys(("counts", "launches"), "triton is not installed")
+    default = ["cases"] if args.quick or args.cases else [name for name in SECTIONS if name != "sweep"]
+    sections = args.sections or default
     if interpreting() and not set(sections) <= set(RUN_TRITON):
         raise InputError("TRITON_INTERPRET is set, and the interpreter's time is not a speed: unset it")
     for name in filter(missing.__contains__, sections):
         if args.sections:
-            raise InputError(f"section {name} cannot run: {missing[name]}")
-        print(f"Section {name} is left out: {missing[name]}.")
+            raise InputError(f"the section {name} cannot run: {missing[name]}")
+        print(f"The section {name} is left out: {missing[name]}.")
     return [name for name in sections if name not in missing]
 
 
-def run(args: Namespace) -> bool:
-    """Returns whether everything could be measured."""
+def run(args: Namespace) -> Record:
     device = pick_device(args.device)
-    precision, sections = pick_precision(args.precision, device), choose_sections(args, device)
-    size: Size = "tiny" if args.tiny else "casiab-small" if args.quick else "oumvlp"
-    compiling = not args.quick if args.compile is None else args.compile
+    sections = choose_sections(args, device)
+    setup = make_setup(
+        TINY if args.tiny else PAPER, device, pick_precision(args.precision, device), args.clips
+    )
+    if args.preset:
+        setup = replace(setup, preset=args.preset)
+        setup = replace(setup, frames=setup.config.batch.frames)
     check_outputs({RECORD: args.json})
-    if "cases" in sections and not compiling:
-        print("torch.compile is left out; --compile adds it, and some minutes.")
-
+    save = partial(Record.write, path=args.json) if args.json else None
+    record = Record(describe_machine(setup), measure_ceilings(setup), save=save)
+    isolated, repeats = device.type == "cuda" and sys.platform == "linux", 3 if args.quick else 5
     with TemporaryDirectory() as scratch:
-        setup = make_setup(size, device, precision, args.clips)
-        isolated = device.type == "cuda" and sys.platform == "linux"
-        plan = Plan(setup, size, args.repeats or (3 if args.quick else 9), Path(scratch), isolated)
-        record = Recorder(plan, precision, partial(write_json, args.json) if args.json else lambda _: None)
+        plan = Plan(
+            setup=setup,
+            repeats=args.repeats or repeats,
+            record=record,
+            scratch=Path(scratch),
+            isolated=isolated,
+        )
         for section in sections:
-            print(f"Measuring: {section}", file=sys.stderr)
-            if section != "cases":
-                run_section(section, plan, record)
-                continue
-            for name in args.cases or CASES:
-                print(f"  {CASES[name].title}", file=sys.stderr)
-                measure_cases({name: CASES[name].contenders if compiling else EAGER}, plan, record)
-    print(format_tables(record.content))
-    return "failures" not in record.content
+            for name in (args.cases or CASES) if section == "cases" else [section]:
+                print(f"Measuring {name}", file=sys.stderr)
+                if section != "cases":
+                    measure_section(name, plan)
+                elif args.quick or args.no_compile:
+                    measure_cases([replace(CASES[name], contenders=EAGER)], plan)
+                else:
+                    measure_cases([CASES[name]], plan)
+    return record
 
 
 def main(argv: list[str] | None = None) -> int:
     try:
-        return 0 if run(parse_arguments(argv)) else 1
+        record = run(parse_arguments(argv))
     except (GaitFormerError, OSError) as error:
         print(f"bench/run.py: error: {error}", file=sys.stderr)
         return 1
+    print(format_tables(record))
+    return 1 if record["failures"] else 0
 
 
 if __name__ == "__main__":

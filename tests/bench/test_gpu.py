@@ -1,40 +1,41 @@
 """How bench/gpu.py survives what goes wrong. `python bench/gpu.py --rehearse` runs its real stages."""
 
-import json
+import multiprocessing
+import operator
 import os
 import sys
 import time
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from bench import gpu, measure, sections, stages
-from bench.gpu import Stage
-from bench.plan import PAPER
-from bench.publish import merge
+from bench import gpu, measure, workers
+from bench.cases import CONTENDERS, PAPER, Case, Work
+from bench.report import read_record
 from gaitformer.config.files import load_config
-from tests.processes import run_python
+from tests.processes import ROOT, run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the GPU command runs on Linux")
 
 
 @pytest.fixture
 def rehearse(tmp_path, monkeypatch):
-    def run(*parts):
-        monkeypatch.setattr("bench.record.measure_ceilings", lambda _: {"gmac_per_second": 1e3})
-        monkeypatch.setitem(gpu.PARTS, "first", list(parts))
+    def run(**stages):
+        """Return the exit status, each stage's status, the failures, and the record."""
+        monkeypatch.setattr(
+            gpu, "measure_ceilings", lambda _: {"gmac_per_second": 1, "copy_gb_per_second": 1}
+        )
+        monkeypatch.setattr(gpu, "_install_wheels", lambda _: None)
+        monkeypatch.setitem(gpu.PARTS, "first", stages)
         status = gpu.main(["--rehearse", "--out", str(tmp_path / "out")])
-        assert len(list((tmp_path / "out").iterdir())) <= 8
-        return status, json.loads((tmp_path / "out/gpu.json").read_text())
+        assert len(list((tmp_path / "out").iterdir())) <= 8 and not multiprocessing.active_children()
+        record = read_record(tmp_path / "out/gpu.json")
+        failures = {row["Failed"]: row["Why"] for row in record["failures"]}
+        return status, [row["Status"] for row in record["stages"]], failures, record
 
     return run
-
-
-def statuses(record):
-    return {name: stage["status"] for name, stage in record["stages"].items()}
 
 
 TESTS = """
@@ -51,93 +52,81 @@ def test_after(): pass
 def test_a_test_that_fails_crashes_or_hangs_is_named_and_all_the_rest_runs(rehearse, tmp_path, monkeypatch):
     (tmp_path / "test_some.py").write_text(TESTS)
     (tmp_path / "test_unreadable.py").write_text("import no_such_module")
-    monkeypatch.setattr("bench.shards.ROOT", tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(stages.ROOT))
+    monkeypatch.setattr(workers, "ROOT", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setattr(gpu, "_PATIENCE", 1)
-    tests = Stage("tests", lambda visit: stages.run_tests(visit, "Some", ["."], 1), 1)
-    status, record = rehearse(tests, Stage("next", lambda visit: None, 1))
-    assert (status, statuses(record)) == (1, {"tests": "failed in part", "next": "passed"})
-    assert record["tests"]["Some"] == {"passed": 2, "skipped": 1, "failed": 4, "not run": 0}
-    failures = {name.rpartition("test_")[2]: why for name, why in record["failures"].items()}
+    tests = partial(gpu.run_tests, "Some", ["."], processes=1)
+    status, stages, failures, record = rehearse(tests=(tests, 1), next=(lambda visit: None, 1))
+    assert (status, stages) == (1, ["failed in part", "passed"])
+    assert record["tests"] == [{"Tests": "Some", "Passed": 2, "Skipped": 1, "Failed": 4, "Not run": 0}]
+    failures = {name.rpartition("test_")[2]: why for name, why in failures.items()}
     assert failures["fails"] == "assert (1 + 1) == 3" and "no_such_module" in failures["unreadable.py"]
     assert "crashed or hung" in failures["crashes"] and "crashed or hung" in failures["hangs"]
     assert "test_some.py::test_hangs" in (tmp_path / "out/report.md").read_text()
 
 
-@dataclass
-class Faulty(measure.Runner):
-    """Nothing compiles. `compiled` is slow to get ready, `algebra` wrong, and `fused+compile` crashes."""
-
-    def build(self):
-        contender, self.contender = self.contender, "reference" if self.contender == "reference" else "fused"
-        super().build()
-        if contender == "algebra":
-            results = self.work.results
-            self.work = measure.Work(self.work.run, lambda: {k: 1.1 * x for k, x in results().items()})
-        if contender == "fused+compile":
-            self.sample_ms = os.abort
-        while contender == "compiled" and '"cases"' not in Path(os.environ["RECORD"]).read_text():
-            time.sleep(0.1)
+def faulty(setup, contender):
+    """`compiled` is ready only once others have been timed, `algebra` is wrong, `fused+compile` crashes."""
+    while contender == CONTENDERS["compiled"] and '"cases"' not in Path(os.environ["RECORD"]).read_text():
+        time.sleep(0.1)
+    result = torch.ones(3) * (1.1 if contender == CONTENDERS["algebra"] else 1)
+    run = os.abort if contender == CONTENDERS["fused+compile"] else result.clone
+    return Work(run, lambda: {"the result": result})
 
 
 def test_each_contender_that_agrees_and_survives_is_timed_and_none_waits_for_a_slow_one(
     rehearse, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("RECORD", str(tmp_path / "out/gpu.json"))
-    monkeypatch.setattr(measure, "Runner", Faulty)
-    monkeypatch.setattr(stages, "_HEADLINE_SECONDS", 0)
-    monkeypatch.setattr(stages, "HEADLINE", {"training_step": stages.CASES["training_step"].contenders})
-    status, record = rehearse(gpu.PARTS["first"][0])
-    assert status == 1 and list(record["cases"]["training_step"]["paths"]) == [
-        "reference",
-        "compiled",
-        "fused",
-    ]
-    assert "disagrees with the reference" in record["failures"].pop("Training step, algebra")
-    assert record["failures"] == {"Training step, fused+compile": "its process died, with exit status -6"}
+    monkeypatch.setattr(gpu, "_HEADLINE_SECONDS", 0)
+    contenders = ("reference", "compiled", "algebra", "fused", "fused+compile")
+    monkeypatch.setattr(gpu, "HEADLINE", [Case("Faulty", faulty, contenders)])
+    status, _, failures, record = rehearse(headline=(gpu.headline, 1))
+    assert (status, [row["Path"] for row in record["cases"]]) == (1, ["reference", "compiled", "fused"])
+    assert "disagrees with the reference" in failures.pop("Faulty, algebra")
+    assert failures == {"Faulty, fused+compile": "its process died, with exit status -6"}
 
 
-def test_a_job_that_hangs_is_stopped_and_a_stage_that_overruns_keeps_what_it_has(rehearse, monkeypatch):
+def test_a_job_that_hangs_is_stopped_and_a_stage_that_overruns_loses_no_other(rehearse, monkeypatch):
     """The workers import nothing heavy here, so a short patience is safe."""
     sleep = partial(time.sleep, 600)
-    jobs = {"before": partial(list, "a"), "hangs": sleep, "after": partial(list, "b")}
-    monkeypatch.setattr(sections, "SECTIONS", {"some": lambda _: jobs, "slow": lambda _: {"": sleep}})
-    monkeypatch.setattr(sections, "_do", sections.operator.call)
+    jobs = {"before": partial(list, [{"Job": "a"}]), "hangs": sleep, "after": partial(list, [{"Job": "b"}])}
+    monkeypatch.setattr(measure, "_each", partial(map, operator.call))
     monkeypatch.setattr(gpu, "_PATIENCE", 3)
-    parts = [Stage(name, partial(stages.section, name), x) for name, x in (("slow", 1e-4), ("some", 1))]
-    status, record = rehearse(*parts)
-    assert (status, statuses(record)) == (1, {"slow": "out of time", "some": "failed in part"})
-    assert record["some"] == ["a", "b"] and record["failures"] == {"some, hangs": "it hung, and was stopped"}
-    assert not torch.multiprocessing.active_children()
+    slow, some = partial(measure.run_jobs, "slow", {"hangs": sleep}), partial(measure.run_jobs, "some", jobs)
+    status, stages, failures, record = rehearse(slow=(slow, 1e-4), some=(some, 1))
+    assert (status, stages) == (1, ["out of time", "failed in part"])
+    assert record["some"] == [{"Job": "a"}, {"Job": "b"}]
+    assert failures == {"some, hangs": "it hung, and was stopped"}
 
 
 BARE = """
 import sys
 for name in "PIL cv2 hypothesis jsonargparse matplotlib nvtx rich safetensors tensorboard xdist yaml".split():
     sys.modules[name] = None
-import pytest, bench.gpu
-sys.exit(pytest.main(["--collect-only", "-q", "-p", "no:cacheprovider", *bench.stages.bare_tests()]))
+import pytest, torch, bench.gpu, bench.cases as cases
+for case in cases.CASES.values():
+    if "preset" not in case.changes:
+        case.build(cases.make_setup(cases.TINY, torch.device("cpu"), "fp32"), "fused").run()
+sys.exit(pytest.main(["--collect-only", "-q", "-p", "no:cacheprovider", *bench.gpu.bare_tests()]))
 """
 
 
-def test_it_and_its_kernel_tests_need_only_torch_triton_numpy_and_pytest():
+def test_the_cases_and_the_kernel_tests_need_only_torch_triton_numpy_and_pytest():
     output = run_python("-c", BARE, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="").stdout
-    assert all(
-        f"test_{name}.py::test_matches_reference" in output
-        for name in ("values", "map_values", "two_streams")
-    )
+    for name in ("values", "map_values", "two_streams"):
+        assert f"test_{name}.py::test_matches_reference" in output
 
 
 def test_a_stage_names_the_packages_that_it_lacks(rehearse, monkeypatch):
-    installed = stages._installed() - {"jsonargparse"}
-    monkeypatch.setattr(stages, "_installed", lambda: installed)
-    monkeypatch.setattr(stages, "_install_wheels", lambda _: None)
-    status, record = rehearse(Stage("nothing", lambda _: None, 1), gpu.PARTS["first"][2])
-    assert status == 0 and statuses(record)["commands"].startswith("left out: it needs jsonargparse")
+    installed = gpu._installed() - {"jsonargparse"}
+    monkeypatch.setattr(gpu, "_installed", lambda: installed)
+    status, stages, _, _ = rehearse(nothing=(lambda _: None, 1), commands=gpu.PARTS["first"]["commands"])
+    assert status == 0 and stages[1].startswith("left out: it needs jsonargparse")
 
 
 def test_the_paper_s_size_is_the_preset_s():
-    assert load_config("oumvlp") == PAPER
+    assert load_config("oumvlp") == PAPER.config
 
 
 def test_earlier_results_are_not_overwritten(tmp_path):
@@ -145,13 +134,3 @@ def test_earlier_results_are_not_overwritten(tmp_path):
     with pytest.raises(SystemExit):
         gpu.main(["--rehearse", "--out", str(tmp_path)])
     assert (tmp_path / "gpu.json").read_text() == "mine"
-
-
-def test_calls_on_one_card_are_published_together_and_no_others():
-    card = {"preset": "oumvlp", "machine": {"device": "H100"}}
-    first = card | {"ceilings": {"copy": 1}, "cases": {"a": 1, "b": 1}, "kernels": [1]}
-    second = card | {"ceilings": {"copy": 2}, "cases": {"b": 2}, "sweep": [2]}
-    assert merge([first, second]) == first | {"cases": {"a": 1, "b": 2}, "sweep": [2]}
-    for other in ({"preset": "tiny"}, {"machine": {"device": "T4"}}):
-        with pytest.raises(SystemExit):
-            merge([first, second | other])

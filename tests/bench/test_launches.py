@@ -1,56 +1,100 @@
-import json
-import math
+"""Counting and tuning. Counts are exact, so the memory target can be a test."""
 
 import pytest
+import torch
 
-from bench import launches, operations, tuning
-from bench.cases import Case
-from bench.plan import make_setup
+from bench import launches
+from bench.cases import CASES, CONTENDERS, PAPER, TINY, make_setup, stepper_and_batch
+from bench.report import RESULTS, read_record
 from gait_kernels import settings
-from gait_kernels.settings import Setting, setting
 
-POOL = Case("pool", operations.horizontal_pool)
-
-
-@pytest.fixture
-def setup(triton_device):
-    return make_setup("tiny", triton_device, "fp32")
+pytest.importorskip("triton")
+CPU, STEP, POOL = torch.device("cpu"), CASES["training_step"], CASES["horizontal_pool"]
 
 
-def test_each_launch_gets_its_bytes_and_the_interpreter_no_time(setup, interpreter):
-    rows = {row["kernel"]: row for row in launches.time_kernels(POOL, setup)}
+@pytest.fixture(scope="module")
+def paper():
+    """The rows of the reference and of the fused path."""
+    return launches.count_step(STEP, make_setup(PAPER, CPU, "fp32"))
+
+
+def test_a_fused_step_saves_at_most_60_percent_of_the_reference_s_bytes(paper):
+    reference, fused = paper
+    assert fused["In Triton"] > 0 == reference["In Triton"]
+    assert fused["GB saved"] <= 0.6 * reference["GB saved"]
+
+
+def test_the_convolutions_bytes(paper):
+    """Each reads its input and writes its output, and so does each gradient but the frames'."""
+    outputs, inputs = 405_504, 259_072  # elements for each frame, without the frame itself
+    expected = 2 * 7680 * (3 * (outputs + inputs) + 2 * 2816 - 90_112) / 1e9
+    assert paper[0]["By convolutions"] == pytest.approx(expected, rel=2e-3)
+    assert paper[1]["By convolutions"] <= paper[0]["By convolutions"]
+
+
+def test_the_published_counts_are_current(paper):
+    published = [row for row in read_record(RESULTS / "counts.json")["counts"] if row["Case"] == STEP.title]
+    for row, expected in zip(paper, published, strict=True):  # releases of torch differ a little
+        assert list(row.values())[3:] == pytest.approx(list(expected.values())[3:], rel=0.03)
+
+
+def test_a_network_small_enough_to_count_on_paper():
+    def build():
+        layer, x = torch.nn.Linear(20, 30, bias=False), torch.empty(10, 20)
+        return lambda: layer(x).relu()
+
+    counted = launches.count(build)
+    assert counted.launches == {"mm": 1, "relu": 1} and counted.macs == {"mm": 10 * 20 * 30}
+    assert counted.bytes == {"mm": 4 * (200 + 600 + 300), "relu": 4 * (300 + 300)}
+    assert (counted.saved_bytes, counted.peak_bytes) == (4 * (200 + 300), 4 * (300 + 300))
+
+
+def test_a_triton_kernel_gets_its_operator_s_macs():
+    rows = launches.count_launches(CASES["cross_attention"], make_setup(TINY, CPU, "fp32"))
+    clips, parts, heads, frames, channels = 32, 3, 4, 2, 8
+    forward = next(row for row in rows if row["Kernel"] == "_attend")
+    assert forward["MMAC"] == 2 * clips * parts * heads * frames * channels / 1e6
+
+
+def test_tensors_without_values_save_what_real_ones_do(triton_device):
+    counted = launches.count(lambda: STEP.build(make_setup(TINY, CPU, "fp32"), "fused").run)
+    stepper, batch = stepper_and_batch(make_setup(TINY, triton_device, "fp32"), CONTENDERS["fused"])
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        stepper.losses(*batch)
+    weights = {parameter.data_ptr() for parameter in stepper.model.parameters()}
+    real = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+    assert real == pytest.approx(counted.saved_bytes, rel=0.01)
+
+
+def test_each_launch_gets_its_bytes_and_the_interpreter_no_time(triton_device, interpreter):
+    rows = launches.time_kernels(POOL, make_setup(TINY, triton_device, "fp32"), 1000)
     frames, parts = 4, 3
-    assert rows["_pool_bands"]["bytes"] == 4 * 8 * (frames * 16 * 11 + frames * parts + 6)
-    assert all(math.isnan(row["ms"]) if interpreter else row["ms"] > 0 for row in rows.values())
+    size = next(row["MB"] for row in rows if row["Kernel"] == "_pool_bands")
+    assert size == 4 * 8 * (frames * 16 * 11 + frames * parts + 6) / 1e6
+    assert all(row["ms"] is None if interpreter else row["ms"] > 0 for row in rows)
 
 
-def test_the_sweep_rejects_a_setting_that_disagrees_and_restores_the_shipped_ones(setup, monkeypatch):
+def test_the_sweep_rejects_only_the_setting_that_disagrees(triton_device, monkeypatch):
     from gait_kernels.horizontal_pool import kernel
 
     shipped, right = dict(settings.tuned()), kernel.forward
-    monkeypatch.setattr(tuning, "CHANGES", [(1, 1), (0.5, 0.5), (2, 1)])
-    monkeypatch.setattr(
-        kernel, "forward", lambda x, *args: right(x, *args) + (setting("horizontal_pool", x).tile == 2048)
-    )
-    trials = [trial for trial in tuning.sweep(POOL, setup) if trial["family"] == "horizontal_pool"]
-    assert [(trial["tile"], "ms" in trial) for trial in trials] == [(1024, True), (512, True), (2048, False)]
-    assert "output 0 is off" in trials[2]["failure"] and shipped == settings.tuned()
 
+    def forward(maps, *others):
+        return right(maps, *others) + (settings.setting("horizontal_pool", maps).tile == 2048)
 
-def test_the_kernels_read_the_setting_that_was_fastest_over_all_cases_and_failed_in_none(
-    tmp_path, monkeypatch
-):
-    def rows(family, *trials):
-        return [
-            {"target": "sm_90 float16", "family": family, "tile": tile, "warps": 4, "shipped": tile == 128}
-            | ({"failure": "wrong"} if ms is None else {"ms": ms})
-            for tile, ms in trials
-        ]
-
-    sweep = rows("position_add", (128, 3), (64, 1), (256, 2.5), (32, 0.1))
-    sweep += rows("position_add", (128, 3), (64, 9), (256, 2.5), (32, None))
-    sweep += rows("decomposition", (128, 1), (64, 0.99))  # within the noise
-    (tmp_path / "tuned.json").write_text(json.dumps(tuning.tuned_file({"sweep": sweep, "machine": {}})))
-    monkeypatch.setenv(settings.VARIABLE, str(tmp_path / "tuned.json"))
-    chosen = settings.tuned.__wrapped__()["sm_90 float16"]
-    assert chosen == {"position_add": Setting(256, 4), "decomposition": Setting(128, 4)}
+    monkeypatch.setattr(launches, "CHANGES", [(2, 1)])
+    monkeypatch.setattr(kernel, "forward", forward)
+    rows = launches.sweep(POOL, make_setup(TINY, triton_device, "fp32"))
+    assert {(row["family"], row["setting"][0]): "ms" in row for row in rows} == {
+        ("moments", 4096): True,
+        ("moments", 8192): True,
+        ("horizontal_pool", 1024): True,
+        ("horizontal_pool", 2048): False,
+    }
+    assert "output 0 is off" in rows[-1]["failure"] and shipped == settings.tuned()

@@ -3,7 +3,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from bench.timing import peak_bytes
+from bench.measure import peak_bytes
 from gait_kernels import without_triton
 from gaitformer import TPA, build_model
 from gaitformer.config.schema import Config

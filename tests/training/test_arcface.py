@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.timing import peak_bytes
+from bench.measure import peak_bytes
 from gaitformer.training import arcface
 from gaitformer.training.arcface import add_angular_margin, arcface_loss
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.timing import peak_bytes
+from bench.measure import peak_bytes
 from gaitformer.training.losses import temporal_distances, triplet_loss
 
 
