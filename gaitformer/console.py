@@ -1,4 +1,4 @@
-"""Terminal output. Nothing printed here is read as markup or as a control code: names are shown as text."""
+"""Terminal output and progress bars. Text is printed as it is, never as markup or as control codes."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ console = _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=Tr
 
 
 def _bar(total: int | None) -> Progress:
-    """In a log file it leaves nothing."""
+    """A progress bar that shows only on a terminal, and leaves nothing in a log file."""
     count = (MofNCompleteColumn(), TimeRemainingColumn()) if total else (TextColumn("{task.completed:,}"),)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), *count
     return Progress(
@@ -47,7 +47,7 @@ def counting(description: str, total: int | None = None) -> Iterator[Callable[[i
 
 
 def printable(text: str) -> str:
-    """A name from a file, with its line breaks and a terminal's control codes spelled out."""
+    """Escape the line breaks and control codes in a name that came from a file."""
     return text if text.isprintable() else "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
@@ -56,7 +56,7 @@ def printable_lines(text: str) -> str:
 
 
 def print_error(text: str) -> None:
-    """On standard error."""
+    """Print to standard error."""
     print(printable_lines(text), file=sys.stderr)
 
 
@@ -82,7 +82,7 @@ def exit_status(work: Callable[[], object]) -> int:
 
 
 def some(names: Sequence[str]) -> str:
-    """A list for a message, with its middle left out if it is long."""
+    """Join names for a message, leaving out the middle of a long list."""
     return printable(", ".join(names if len(names) < 4 else [*names[:2], "...", names[-1]]))
 
 

@@ -36,9 +36,15 @@ class Stopped(GaitFormerError):
         self.status = 128 + signal_number
 
 
+def check_format(path: object, found: object, known: object) -> None:
+    """Refuse a stored file or folder whose format version this release does not know."""
+    if str(found) != str(known):
+        raise InputError(f"{path} has format {found}, and this release reads format {known}: upgrade")
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around the imports of libraries that are optional."""
+    """Put this around the import of an optional library, to tell the user which extra installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -48,7 +54,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """It knows torch's errors by name, so that the command line need not import it."""
+    """Recognise torch's out-of-memory errors without importing it. On a CPU, only their text shows it."""
     return (
         type(error).__name__ == "OutOfMemoryError"
         or isinstance(error, MemoryError)

@@ -1,6 +1,6 @@
-"""The files that users name as outputs. Each replaces only an earlier file of its own kind, never an input.
+"""Writes files safely: whole or not at all, and never over an input or a file of another kind.
 
-A kind is told by the file's content, since a suffix says little: masks and embeddings are both .npz.
+A file's kind is told by its content, because a suffix says little: masks and embeddings are both .npz.
 """
 
 import csv
@@ -33,11 +33,15 @@ PathLike = str | os.PathLike[str]
 
 
 class Kind(NamedTuple):
+    """A kind of output file: its name for messages, and a test for an existing file of that kind."""
+
     title: str
     recognise: Callable[[Path], bool]
 
 
 def json_with(*keys: str) -> Callable[[Path], bool]:
+    """Make a test for a JSON file of ours that has these keys."""
+
     def recognise(path: Path) -> bool:
         try:
             content = path.stat().st_size <= _MAX_TEXT_BYTES and json.loads(path.read_bytes())
@@ -65,7 +69,7 @@ def _zip_members(path: Path) -> set[str]:
 
 
 def holds_embeddings(path: Path) -> bool:
-    """From any model. A truncated .npz counts, so that reading it names the damage."""
+    """Whether this is an embeddings file. A truncated .npz counts, so that reading it reports the damage."""
     if path.suffix.lower() != ".npz" or not path.is_file():
         return False
     return not (members := _zip_members(path)) or "embeddings.npy" in members
@@ -87,7 +91,7 @@ def _is_exported_model(path: Path) -> bool:
 
 
 def _is_plot(path: Path) -> bool:
-    """A paper that includes a figure repeats its metadata, but does not start as Matplotlib's files do."""
+    """Whether `plot` wrote this file. A paper that includes a figure has other first bytes."""
     content = path.read_bytes()
     return content.startswith(_MATPLOTLIB_STARTS) and PLOT_MAKER.encode() in content
 
@@ -106,7 +110,7 @@ PLOT = Kind("a figure that `plot` drew", _is_plot)
 
 
 def check_outputs(outputs: Mapping[Kind, PathLike | None], inputs: Iterable[PathLike | None] = ()) -> None:
-    """Refuse, before the work, what could not or must not be written after it. None is an unused option."""
+    """Check, before the work starts, that every output can safely be written. Paths of None are skipped."""
     taken = {_identity(Path(x)): "one of the inputs, so it is not overwritten" for x in inputs if x}
     for kind, given in outputs.items():
         if given and not ((path := Path(given)).is_fifo() or path.is_char_device()):
@@ -118,7 +122,7 @@ def check_outputs(outputs: Mapping[Kind, PathLike | None], inputs: Iterable[Path
 
 @contextmanager
 def writing(path: PathLike, kind: Kind) -> Iterator[IO[bytes]]:
-    """The file to write an output into. It appears at `path` whole, or not at all."""
+    """Open an output that the user named. It appears at `path` whole, or not at all."""
     check_outputs({kind: path})
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as file:
@@ -131,7 +135,7 @@ def write_output(path: PathLike, kind: Kind, content: bytes) -> None:
 
 
 def _identity(path: Path) -> object:
-    """Equal for all the names of one file."""
+    """A value that is equal for all the names and links of one file."""
     return (path.stat().st_dev, path.stat().st_ino) if path.exists() else os.path.realpath(path)
 
 
@@ -150,9 +154,9 @@ def _check_replaceable(path: Path, kind: Kind) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path`, with its permissions, once it is whole on disk.
+    """Open a temporary file that replaces `path`, and takes its permissions, once it is completely written.
 
-    Until then, the earlier one stays. For a path that a user names, see `gaitformer.outputs`.
+    For a path that the user named, use `writing`, which also checks what it would replace.
     """
     if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
         with path.open("wb") as file:
@@ -175,7 +179,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _copy_permissions(earlier: os.stat_result, path: Path) -> None:
-    """Only root may give a file away, and some file systems have no owners or modes to set."""
+    """Copy the owner and the mode as far as allowed. Only root may give a file away."""
     now = path.stat()
     if (now.st_uid, now.st_gid) != (earlier.st_uid, earlier.st_gid):
         with suppress(PermissionError):
@@ -192,7 +196,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, however that happens."""
+    """Keep other jobs from writing to the folder. The lock is freed however this process ends."""
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         lock.acquire()
@@ -207,7 +211,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def csv_bytes(rows: Iterable[Iterable[object]], encoding: str = "utf-8-sig") -> bytes:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Encode rows as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     text = io.StringIO()
     csv.writer(text).writerows(
         [

@@ -11,15 +11,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import (
-    add_data_and_path,
-    add_partition,
-    add_settings,
-    check_exists,
-    given_settings,
-    positive,
-    whole,
-)
+from gaitformer.cli import options
+from gaitformer.cli.options import positive, whole
 from gaitformer.console import console
 from gaitformer.training.ablation_grids import grid_names
 
@@ -31,18 +24,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("grid", metavar="GRID", help=f"{', '.join(grid_names())}, or a YAML file")
     parser.add_argument("--config", required=True, metavar="PRESET_OR_FILE", help="what the variants change")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the runs and the results")
-    add_data_and_path(parser)
-    add_partition(parser)
+    options.add_data_and_path(parser)
+    options.add_partition(parser)
     parser.add_argument("--seeds", type=whole, nargs="+", default=[0, 1], metavar="N", help="default: 0 1")
     parser.add_argument(
         "--jobs", type=positive, default=1, metavar="N", help="runs at a time; they share the cores or GPUs"
     )
-    add_settings(parser, without=("seed",))
+    options.add_settings(parser, without=("seed",))
 
 
 def run(args: Namespace) -> None:
-    check_exists(args.data, args.partition)
+    options.check_exists(args.data, args.partition)
     shared = {
         x: getattr(args, x) for x in ("data", "out", "seeds", "jobs", "subject_level", "fused", "device")
     }
-    console.print(f"\n{gaitformer.ablate(args.grid, args.config, **shared | given_settings(args))}")
+    console.print(f"\n{gaitformer.ablate(args.grid, args.config, **shared | options.given_settings(args))}")

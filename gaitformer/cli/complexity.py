@@ -8,7 +8,8 @@ example:
 from argparse import ArgumentParser, Namespace
 
 import gaitformer
-from gaitformer.cli.options import add_device, add_json, options, positive
+from gaitformer.cli import options
+from gaitformer.cli.options import positive
 from gaitformer.config.files import load_config
 from gaitformer.console import console
 
@@ -21,11 +22,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--clips", type=positive, metavar="N", help="clips in a batch (default: 64 on a GPU, 2 on a CPU)"
     )
-    add_json(parser)
-    add_device(parser)
+    options.add_json(parser)
+    options.add_device(parser)
 
 
 def run(args: Namespace) -> None:
     for name in args.configs:  # a mistake shows before the slow import of torch
         load_config(name)
-    console.print(str(gaitformer.complexity(*args.configs, **options(args, "configs"))))
+    console.print(str(gaitformer.complexity(*args.configs, **options.keywords(args, "configs"))))

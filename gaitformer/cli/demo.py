@@ -10,7 +10,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import add_device, options, positive
+from gaitformer.cli import options
+from gaitformer.cli.options import positive
 from gaitformer.console import console
 from gaitformer.run_folder import check_unused
 
@@ -20,10 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help="for the run and its walkers (default: a new runs/demo-N)"
     )
     parser.add_argument("--steps", type=positive, metavar="N", help="training steps (default: the preset's)")
-    add_device(parser)
+    options.add_device(parser)
 
 
 def run(args: Namespace) -> None:
     if args.out:
         check_unused(args.out)
-    console.print(f"\n{gaitformer.demo(**options(args))}")
+    console.print(f"\n{gaitformer.demo(**options.keywords(args))}")

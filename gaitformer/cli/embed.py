@@ -10,46 +10,34 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import (
-    add_embedding,
-    add_merge_people,
-    add_path,
-    add_run,
-    add_subject_level,
-    options,
-)
-from gaitformer.cli.using import LOAD_OPTIONS, fail_if_skipped, load_recognizer, name_people
+from gaitformer.cli import options, using
 from gaitformer.console import console, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_run(parser)
+    options.add_run(parser)
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
-    add_subject_level(parser, "each PATH", least=0)
-    add_merge_people(parser)
-    add_path(parser)
-    add_embedding(parser)
+    using.add_arguments(parser, "each PATH")
 
 
 def run(args: Namespace) -> None:
-    model = load_recognizer(args, args.paths)
+    model = using.load_recognizer(args, args.paths)
 
     from gaitformer.data.sequence import people
     from gaitformer.inference.identify import too_short
 
-    embeddings, skipped = model.embed_labelled(args.paths, **options(args, "paths", *LOAD_OPTIONS))
-    labels = embeddings.labels
-    unlabelled = sum(not label.subject for label in labels)
-    console.print(
-        f"Wrote {args.out}: embeddings {list(embeddings.values.shape)}, of {name_people(people(labels))}"
-        + f" and {unlabelled:,} unlabelled probes" * bool(unlabelled)
-        + "."
+    embeddings, skipped = model.embed_labelled(
+        args.paths, **options.keywords(args, "paths", *using.LOAD_OPTIONS)
     )
-    if embeddings.trained_on:
-        console.print(f"The run was trained on {name_people(embeddings.trained_on)}; `score` omits them.")
+    labels, shape = embeddings.labels, list(embeddings.values.shape)
+    unlabelled = sum(not label.subject for label in labels)
+    probes = f" and {unlabelled:,} unlabelled probes" if unlabelled else ""
+    console.print(f"Wrote {args.out}: embeddings {shape}, of {using.name_people(people(labels))}{probes}.")
+    if seen := embeddings.trained_on:
+        console.print(f"The run was trained on {using.name_people(seen)}; `score` leaves them out.")
     flags = too_short(embeddings, model.config.model.period)
     if short := [label.path for label, flag in zip(labels, flags, strict=True) if flag]:
         example = printable(short[0])
         console.print(f"Too short to show a step, but embedded: {len(short):,}, such as {example}")
-    fail_if_skipped(skipped)
+    using.fail_if_skipped(skipped)

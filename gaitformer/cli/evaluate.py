@@ -9,27 +9,19 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import (
-    add_data_and_path,
-    add_dataset,
-    add_embedding,
-    add_run,
-    add_scoring,
-    check_exists,
-    options,
-)
+from gaitformer.cli import options
 from gaitformer.console import console
 from gaitformer.outputs import SCORES_CSV, SCORES_JSON, check_outputs
 from gaitformer.run_folder import check_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_run(parser)
-    add_data_and_path(parser)
-    add_dataset(parser)
-    add_scoring(parser)
+    options.add_run(parser)
+    options.add_data_and_path(parser)
+    options.add_dataset(parser)
+    options.add_scoring(parser)
     parser.add_argument("--embeddings", type=Path, metavar="FILE.npz", help="also write the embeddings")
-    add_embedding(parser)
+    options.add_embedding(parser)
     parser.add_argument(
         "--no-distractors", dest="distractors", action="store_false", help="leave out GREW's distractors"
     )
@@ -37,7 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     check_run(args.run)
-    check_exists(args.data, args.partition)
+    options.check_exists(args.data, args.partition)
     check_outputs({SCORES_JSON: args.json, SCORES_CSV: args.csv}, [args.data, args.partition])
-    if report := gaitformer.evaluate(**options(args)):  # under torchrun, only the first process has it
+    if report := gaitformer.evaluate(
+        **options.keywords(args)
+    ):  # under torchrun, only the first process has it
         console.print(str(report))

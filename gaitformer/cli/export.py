@@ -11,13 +11,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import add_run
+from gaitformer.cli import options
 from gaitformer.console import console
 from gaitformer.run_folder import check_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_run(parser)
+    options.add_run(parser)
     parser.add_argument("file", type=Path, metavar="FILE.onnx")
 
 

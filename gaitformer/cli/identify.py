@@ -11,24 +11,14 @@ example:
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from gaitformer.cli.options import (
-    add_embedding,
-    add_json,
-    add_merge_people,
-    add_path,
-    add_run,
-    add_subject_level,
-    check_exists,
-    options,
-    positive,
-)
-from gaitformer.cli.using import LOAD_OPTIONS, fail_if_skipped, load_recognizer, name_people
+from gaitformer.cli import options, using
+from gaitformer.cli.options import positive
 from gaitformer.console import console
 from gaitformer.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_run(parser)
+    options.add_run(parser)
     parser.add_argument("probes", nargs="+", type=Path, metavar="PROBE")
     parser.add_argument(
         "--gallery",
@@ -38,26 +28,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="a folder of people, a store or a file that `embed` wrote; may be repeated",
     )
-    add_subject_level(parser, "each gallery", least=0)
-    add_merge_people(parser)
     parser.add_argument("--calibration", type=Path, metavar="FILE", help="the JSON of `eval` for this run")
     parser.add_argument(
-        "--far",
-        type=float,
-        metavar="PERCENT",
-        help="one of the calibration's false-accept rates (default: the gallery's size decides)",
+        "--far", type=float, metavar="PERCENT", help="a false-accept rate (default: by gallery size)"
     )
     parser.add_argument("--top", type=positive, default=5, metavar="N", help="people to list (default: 5)")
-    add_json(parser)
-    add_path(parser)
-    add_embedding(parser)
+    options.add_json(parser)
+    using.add_arguments(parser, "each gallery")
 
 
 def run(args: Namespace) -> None:
     if args.far is not None and not args.calibration:
         raise InputError("--far needs a calibration: give --calibration")
-    check_exists(*args.gallery, args.calibration)
-    model, galleries = load_recognizer(args, args.probes), [[path] for path in args.gallery]
-    found = model.identify(gallery=galleries, **options(args, "gallery", *LOAD_OPTIONS))
-    console.print(f"Gallery: {name_people(found.people)}.\n\n{found}")
-    fail_if_skipped(found.skipped)
+    options.check_exists(*args.gallery, args.calibration)
+    model, galleries = using.load_recognizer(args, args.probes), [[path] for path in args.gallery]
+    found = model.identify(gallery=galleries, **options.keywords(args, "gallery", *using.LOAD_OPTIONS))
+    console.print(f"Gallery: {using.name_people(found.people)}.\n\n{found}")
+    using.fail_if_skipped(found.skipped)

@@ -1,4 +1,4 @@
-"""What the commands' parsers share."""
+"""The options and checks that several commands share."""
 
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
@@ -52,10 +52,6 @@ def add_subject_level(parser: ArgumentParser, within: str, least: int = 1) -> No
     )
 
 
-def add_merge_people(parser: ArgumentParser) -> None:
-    parser.add_argument("--merge-people", action="store_true", help="a name in several paths is one person")
-
-
 def add_other_people(parser: ArgumentParser, whose: str) -> None:
     parser.add_argument(
         "--other-people",
@@ -94,10 +90,7 @@ def add_run(parser: ArgumentParser) -> None:
 def add_embedding(parser: ArgumentParser) -> None:
     parser.add_argument("--all-frames", action="store_true", help="use every frame of a walk, not a sample")
     parser.add_argument(
-        "--batch-size",
-        type=positive,
-        metavar="N",
-        help="sequences at a time (default: 64 on a GPU, 4 on a CPU)",
+        "--batch-size", type=positive, metavar="N", help="sequences in a batch (default: 64, or 4 on a CPU)"
     )
     parser.add_argument(
         "--precision",
@@ -118,10 +111,7 @@ def add_dataset(parser: ArgumentParser) -> None:
 
 def add_partition(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--partition",
-        type=Path,
-        metavar="FILE",
-        help="JSON or CSV that lists the training and the test subjects",
+        "--partition", type=Path, metavar="FILE", help="JSON or CSV that lists the training and test subjects"
     )
 
 
@@ -159,13 +149,13 @@ def given_settings(args: Namespace) -> dict[str, str]:
     return given
 
 
-def options(args: Namespace, *without: str) -> dict[str, Any]:
+def keywords(args: Namespace, *without: str) -> dict[str, Any]:
     """The parsed options, as keyword arguments for the command's library function."""
     return {name: x for name, x in vars(args).items() if name not in ("command", "plugin", *without)}
 
 
 def check_exists(*paths: Path | None) -> None:
-    """Commands call this before they import torch, which takes seconds. None is an unused option."""
+    """Check input paths before the slow import of torch, so that a typo fails at once. None is skipped."""
     for path in paths:
         if path and not path.exists():
             raise InputError(f"{path} does not exist")

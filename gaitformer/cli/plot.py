@@ -9,7 +9,8 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import check_exists, options, positive, whole
+from gaitformer.cli import options
+from gaitformer.cli.options import positive, whole
 from gaitformer.console import console
 
 _OF_A_WALK = ("similarity", "decomposition", "attention")
@@ -50,6 +51,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    check_exists(*(args.source if args.kind == "tsne" else [args.source]), vars(args).get("walk"))
-    gaitformer.plot(**options(args))
+    options.check_exists(*(args.source if args.kind == "tsne" else [args.source]), vars(args).get("walk"))
+    gaitformer.plot(**options.keywords(args))
     console.print(f"Wrote {args.out}")

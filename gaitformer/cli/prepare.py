@@ -12,29 +12,18 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import (
-    add_dataset,
-    add_partition,
-    add_subject_level,
-    check_exists,
-    options,
-    positive,
-    whole,
-)
-from gaitformer.config.split import SplitConfig
+from gaitformer.cli import options
+from gaitformer.cli.options import positive, whole
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="SOURCE")
     parser.add_argument("dest", type=Path, metavar="DEST", help="a new or empty folder for the store")
-    add_dataset(parser)
-    add_subject_level(parser, "SOURCE")
-    add_partition(parser)
+    options.add_dataset(parser)
+    options.add_subject_level(parser, "SOURCE")
+    options.add_partition(parser)
     parser.add_argument(
-        "--test-share",
-        type=float,
-        metavar="X",
-        help=f"the share of own data's subjects to test on (default: {SplitConfig.DEFAULT_TEST_SHARE})",
+        "--test-share", type=float, metavar="X", help="the share of subjects to test on (default: 0.3)"
     )
     parser.add_argument("--seed", type=whole, metavar="N", help="chooses those subjects (default: 0)")
     parser.add_argument("--align", action="store_true", help="also align frames that look aligned already")
@@ -47,5 +36,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    check_exists(args.source, args.partition)
-    gaitformer.prepare(**options(args))
+    options.check_exists(args.source, args.partition)
+    gaitformer.prepare(**options.keywords(args))

@@ -10,17 +10,17 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli.options import add_device, add_scoring, check_exists, options
+from gaitformer.cli import options
 from gaitformer.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE.npz")
     parser.add_argument("--protocol", required=True, metavar="DATASET", help="such as casia-b, or custom")
-    add_scoring(parser)
-    add_device(parser)
+    options.add_scoring(parser)
+    options.add_device(parser)
 
 
 def run(args: Namespace) -> None:
-    check_exists(args.file, args.partition)
-    console.print(str(gaitformer.score(**options(args))))
+    options.check_exists(args.file, args.partition)
+    console.print(str(gaitformer.score(**options.keywords(args))))

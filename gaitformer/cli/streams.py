@@ -1,4 +1,4 @@
-"""Lets a command finish, and write its files, after its output has gone: `| head`, or a closed terminal."""
+"""Lets a command finish and write its files after its output has been closed, as `| head` does."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 
 class Stream:
-    """Passes text on until that fails, and then discards it."""
+    """Wraps an output stream. After the first failed write, it discards all further text."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream  # None if it was closed from the start
@@ -37,6 +37,6 @@ class Stream:
 
 @contextmanager
 def outliving_the_terminal() -> Iterator[Stream]:
-    """Gives standard output, whose `error` says whether text was lost."""
+    """Wrap both output streams. Yield standard output, whose `error` says whether text was lost."""
     with redirect_stdout(Stream(sys.stdout)) as output, redirect_stderr(Stream(sys.stderr)):
         yield output

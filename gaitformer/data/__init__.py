@@ -1,1 +1,1 @@
-"""From files to sequences to batches, and the synthetic walkers."""
+"""Everything about silhouettes: finding, decoding, cleaning, aligning, storing, splitting and sampling."""

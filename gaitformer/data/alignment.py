@@ -1,4 +1,4 @@
-"""From a white-on-black mask to a 64x64 frame that the body fills from top to bottom, centred."""
+"""Aligns a white-on-black mask: scales the body to fill the height of a 64x64 frame, and centres it."""
 
 import cv2
 import numpy as np
@@ -24,7 +24,7 @@ def threshold(frame: Frames) -> Frames:
 
 
 def remove_noise(frame: Frames) -> Frames:
-    """Threshold a frame that has anything but black away from the body. A soft edge alone is kept."""
+    """Threshold a frame if it has non-black pixels away from the body. A soft edge alone is kept."""
     body = threshold(frame)
     return body if cv2.countNonZero(cv2.subtract(frame, cv2.dilate(body, _NEAR))) else frame
 
@@ -42,7 +42,7 @@ def reaches_the_top(frame: Frames) -> bool:
 
 
 def are_aligned(sample: Frames) -> bool:
-    """Whether the body spans the height and is centred, in some frames [T, H, W] of one walk."""
+    """Whether some frames [T, H, W] of a walk are aligned already: the body fills the height, centred."""
     _, height, width = sample.shape
     quarter, middle = height // 4, width // 2
     lit = (sample > 63).astype(np.float32)  # sums of floats are the quickest, as matrix products
@@ -67,7 +67,7 @@ def are_aligned(sample: Frames) -> bool:
 
 
 def align(frame: Frames) -> Frames | None:
-    """Keep the body's rows, scale them to 64, and cut 64 columns around its middle. None for a sliver."""
+    """Crop to the body's rows, scale them to 64, and keep 64 columns around it. None if it is too thin."""
     _, top, _, height = cv2.boundingRect(frame)
     if (width := SIZE * frame.shape[1] // height) == 0:
         return None
@@ -83,7 +83,7 @@ def align(frame: Frames) -> Frames | None:
 
 
 def fit(frames: Frames) -> Frames:
-    """Frames [T, H, W] of one of the aligned shapes -> [T, 64, 64]."""
+    """Resize or pad frames [T, H, W] that have one of the `ALIGNED_SHAPES` to [T, 64, 64]."""
     if frames.shape[1] != SIZE:
         half = (frames.shape[2] // 2, SIZE * len(frames))
         rows = cv2.resize(frames.reshape(-1, frames.shape[2]), half, interpolation=cv2.INTER_AREA)

@@ -28,7 +28,7 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOF
 
 
 class Archives(ExitStack):
-    """Members can be read until this is closed. `scratch` is the folder for scratch files."""
+    """Keeps archives open, so that their members can be read. `scratch` is the folder for scratch files."""
 
     def __init__(self, scratch: Path | None) -> None:
         super().__init__()
@@ -116,6 +116,7 @@ class Archives(ExitStack):
         return self.enter_context(TemporaryFile(dir=self._scratch))
 
     def _keep(self, content: bytes) -> Callable[[], bytes]:
+        """Copy a tar member's content to the scratch file, and return the function that reads it back."""
         spool = self._spool = self._spool or self._scratch_file()
         offset = spool.tell()
         spool.write(content)
@@ -132,6 +133,6 @@ def _parts(name: str) -> Parts:
 
 
 def under(folder: Parts, members: list[Member]) -> list[Member]:
-    """Place members in a folder of their archive's name. 001.tgz that holds 001/ gives 001, not 001/001."""
+    """Put members in a folder named after their archive. 001.tgz that holds 001/ gives 001, not 001/001."""
     doubled = all(len(parts) > 1 and parts[0] == folder[-1] for parts, _ in members if not is_stray(parts[0]))
     return [((*folder, *parts[doubled and len(parts) > 1 :]), file) for parts, file in members]

@@ -1,4 +1,9 @@
-"""Reads pickles, .npy and .npz files, and brings an array of masks to uint8 [T, H, W]."""
+"""Reads .npy files, .npz files and pickles, and turns an array of masks into uint8 [T, H, W].
+
+Nothing in a pickle is run. Not even numpy's own constructors are handed to the unpickler, because they can
+build object arrays from raw pointers. Each call that the file asks for is only recorded, and the array is
+built from that record.
+"""
 
 import io
 import pickle
@@ -83,7 +88,7 @@ def is_one_frame(content: bytes) -> bool:
 
 
 def decode_npy(content: bytes) -> NDArray[np.uint8]:
-    """A frame that has a .npy file to itself."""
+    """Decode a .npy file that holds a single frame."""
     check_numbers(array := read_npy(content).squeeze())
     if array.ndim != 2:
         raise InputError(f"has shape {list(array.shape)}, but lies among single frames; move it elsewhere")
@@ -92,7 +97,7 @@ def decode_npy(content: bytes) -> NDArray[np.uint8]:
 
 
 def list_npz(content: bytes) -> dict[str, Callable[[], bytes]]:
-    """The names of the .npy files in a .npz, with what unpacks each."""
+    """The name of each .npy file in a .npz, with a function that unpacks it."""
     with _parsing(".npz"):
         archive = zipfile.ZipFile(io.BytesIO(content))
     members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -111,7 +116,7 @@ def list_npz(content: bytes) -> dict[str, Callable[[], bytes]]:
 
 
 def as_frames(array: NDArray[Any], published: bool = False) -> NDArray[np.uint8]:
-    """Masks of any numbers, with the axes in any order and perhaps one for channels -> uint8 [T, H, W]."""
+    """Convert masks of any number type and axis order, perhaps with a channel axis, to uint8 [T, H, W]."""
     if published and array.shape[1:] in ALIGNED_SHAPES and array.dtype == np.uint8:
         return np.ascontiguousarray(array)
     if array.size == 0:
@@ -131,14 +136,14 @@ def as_frames(array: NDArray[Any], published: bool = False) -> NDArray[np.uint8]
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int | None:
-    """A few channels may lie anywhere. Many classes follow the time axis or come last."""
+    """Find the channel axis. Up to 4 channels may be on any axis; more are on the second or the last."""
     few = [axis for axis in (3, 1, 2, 0) if shape[axis] <= _MAX_COLOURS]
     axis = few[0] if few else min(1, 3, key=shape.__getitem__)
     return axis if shape[axis] <= _MAX_CLASSES else None
 
 
 def _merge_channels(array: NDArray[Any]) -> NDArray[Any]:
-    """[..., channels] holds a score for each class, of which the first is the background, or colours."""
+    """Drop the last axis, which holds colours or class scores. The first class is the background."""
     channels = array.shape[-1]
     if (array[..., 1:] == array[..., :1]).all():
         return array[..., 0]
@@ -152,6 +157,8 @@ def _merge_channels(array: NDArray[Any]) -> NDArray[Any]:
 
 
 class _Call:
+    """A call that a pickle asked for, which is recorded and never made."""
+
     def __init__(self, name: str, arguments: tuple[Any, ...]) -> None:
         self.name, self.arguments = name, arguments
 
@@ -167,7 +174,7 @@ class _Recorder(pickle.Unpickler):
 
 
 def unpickle_array(content: bytes) -> NDArray[Any]:
-    """The array of numbers in a pickle of any protocol. Booleans come as uint8."""
+    """Read the numeric array in a pickle of any protocol. Booleans become uint8."""
     try:
         _check_opcodes(content)
         return _build(_Recorder(io.BytesIO(content), encoding="latin1").load())

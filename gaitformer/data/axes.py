@@ -1,4 +1,7 @@
-"""Tells which axis of an array of masks is time, which height and which width."""
+"""Works out which axis of an array of masks is time, which is height and which is width.
+
+Each possible order is judged by whether its frames show an upright person.
+"""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -10,7 +13,7 @@ import numpy as np
 
 from gaitformer.data.alignment import ALIGNED_SHAPES, Frames, are_aligned
 from gaitformer.data.blobs import MAX_BULK, MIN_BULK, Figure, figures_in, has_head, picture_in, weight
-from gaitformer.data.images import MAX_SIDE, MIN_SIDE
+from gaitformer.data.images import sides_fit
 from gaitformer.errors import InputError
 
 _MIN_FRAMES = 5  # a shorter axis, anywhere but first, holds colours or coordinates
@@ -53,15 +56,16 @@ class _Order(NamedTuple):
 
 
 def in_time_order(array: Frames) -> Frames | None:
-    """[T, H, W], in the order of the axes whose frames show a person, or as it is if no order does.
+    """Transpose the array to [T, H, W]: to the order whose frames show a person, if any does.
 
-    None if that gives frames beyond the limits. Raises InputError if two unusual orders are as likely.
+    Return None if the frames are then too small or too large. Raise InputError if two unusual orders are
+    equally likely.
     """
     if (aligned := as_aligned_walk(array)) is not None:
         return aligned
     count, height, width = array.shape
     # So few frames cannot be a picture's columns, which saves most walks the slower tests below.
-    if _fits(array) and count < (height if width >= height else height / 2):
+    if sides_fit(height, width) and count < (height if width >= height else height / 2):
         people = (sighting for sighting in _sightings(array, _ENOUGH + 1) if sighting.person)
         if len(list(islice(people, _ENOUGH))) == _ENOUGH:
             return array
@@ -80,11 +84,11 @@ def in_time_order(array: Frames) -> Frames | None:
             f"has shape {list(array.shape)}, and its content leaves it unclear which axis is time; "
             "save it as [T, height, width]"
         )
-    return frames if _fits(frames) else None
+    return frames if sides_fit(*frames.shape[1:]) else None
 
 
 def as_aligned_walk(array: Frames) -> Frames | None:
-    """The array itself, or a view in the order of axes that gives aligned frames. None if no order does."""
+    """If some order of the axes gives aligned frames, return the array in that order. Otherwise None."""
     orders = [array, *map(array.transpose, list(permutations(range(3)))[1:])]
     fitting = [x for x in orders if x.shape[1:] in ALIGNED_SHAPES and (x is array or len(x) >= _MIN_FRAMES)]
     aligned = [x for x in fitting if are_aligned(x[:: 1 + len(x) // 8])]
@@ -95,7 +99,7 @@ def as_aligned_walk(array: Frames) -> Frames | None:
 
 
 def _adds_up_to_a_person(frames: Frames) -> bool:
-    """Rows or columns taken over time can look aligned too, but they vary in area and add up to a stripe."""
+    """Whether the frames have a steady area, and their sum has a head. A wrong order gives a stripe."""
     areas, total = np.count_nonzero(frames, axis=(1, 2)), frames.sum(axis=0, dtype=np.int64)
     steady = np.median(abs(areas - np.median(areas))) < np.median(areas) / 6
     columns, side = total.sum(axis=0), frames.shape[2] // 8
@@ -103,19 +107,16 @@ def _adds_up_to_a_person(frames: Frames) -> bool:
     return bool(steady and free_sides) and has_head(total.sum(axis=1))
 
 
-def _fits(frames: Frames) -> bool:
-    return MIN_SIDE <= min(frames.shape[1:]) <= max(frames.shape[1:]) <= MAX_SIDE
-
-
 def _merit(pair: tuple[_Order, _Order]) -> float:
-    """The share of the frames with a person in the better order, and more for a camera's proportions."""
+    """Score a pair of orders by the share of frames with a person, plus a bonus for camera proportions."""
     return max(order.people + order.is_filmed / 2 for order in pair)
 
 
 def _time_or_width(first: _Order, second: _Order, first_is_usual: bool) -> Frames | None:
-    """Of two orders with time and width swapped, the right one. None if that is unclear.
+    """Choose between two orders that have time and width swapped. None if that is unclear.
 
-    One column of a walk across the picture, taken over time, looks like a person too.
+    This is the hard case: when someone walks across the picture, one column over time looks like a person
+    too.
     """
     if first.has_steadier_feet(second):
         return first.frames
@@ -134,7 +135,7 @@ def _time_or_width(first: _Order, second: _Order, first_is_usual: bool) -> Frame
 
 
 def _look_at(frames: Frames, min_frames: int = _MIN_FRAMES) -> _Order:
-    if len(frames) < min_frames or not _fits(frames):
+    if len(frames) < min_frames or not sides_fit(*frames.shape[1:]):
         return _Order(frames)
     seen = list(_sightings(frames, _SAMPLED_FRAMES))
     if 2 * len(seen) < _SAMPLED_FRAMES < len(frames) / 2:  # most frames are empty
@@ -164,7 +165,7 @@ def _sightings(frames: Frames, count: int) -> Iterator[_Sighting]:
 
 
 def _sighting(mask: Frames) -> _Sighting:
-    """One row of a walk, taken over time, is a stripe: it runs from side to side, or it has no head."""
+    """Look for a person in one mask. In a wrong order of axes, the shape is a stripe without a head."""
     for axis in (1, 0):
         if 0 < (lines := mask.min(axis, keepdims=True)).mean() <= _LINES:
             mask = mask & ~lines

@@ -1,4 +1,7 @@
-"""Splits one mask into its connected blobs, and gathers those into figures: a body with its loose parts."""
+"""Finds what one mask shows: a border around the picture, connected blobs, and figures.
+
+A figure is a large blob together with the small ones near it, such as a body with a detached head or bag.
+"""
 
 from math import hypot, sqrt
 from typing import NamedTuple
@@ -50,7 +53,7 @@ class Box(NamedTuple):
         return np.s_[self.top : self.top + self.height, self.left : self.left + self.width]
 
     def gaps(self, other: "Box") -> tuple[int, int]:
-        """The columns and the rows between two boxes; below zero where they overlap."""
+        """The number of columns and of rows between two boxes. It is negative where they overlap."""
         return (
             max(self.left - other.left - other.width, other.left - self.left - self.width),
             max(self.top - other.top - other.height, other.top - self.top - self.height),
@@ -64,13 +67,13 @@ class Blob(NamedTuple):
 
 
 class Figure(NamedTuple):
-    blobs: list[Blob]  # the weightiest first
+    blobs: list[Blob]  # by falling `weight`
     box: Box
     area: float
 
     @property
     def is_seen(self) -> bool:
-        """Whether a frame with only this in it would count as not blank."""
+        """Whether it is large enough that a frame with nothing else would not count as blank."""
         return 255 * self.area > BLANK_SUM
 
     @property
@@ -79,19 +82,20 @@ class Figure(NamedTuple):
         return self.area / self.box.height**2
 
     def drawn(self) -> Frames:
-        """White within its outlines, in an image the size of its box."""
+        """Draw its filled outlines in white, into an image the size of its box."""
         image = np.zeros((self.box.height, self.box.width), np.uint8)
         for blob in self.blobs:
             cv2.drawContours(image, [blob.outline], 0, (255,), -1, offset=(-self.box.left, -self.box.top))
         return image
 
     def cut_from(self, frame: Frames) -> Frames:
+        """Return the frame with everything but this figure blackened."""
         alone = np.zeros_like(frame)
         alone[self.box.region] = frame[self.box.region] & self.drawn()
         return alone
 
     def likeness(self) -> float:
-        """Its overlap with a rough upright person of its height, from 0 to 1."""
+        """How much it looks like a person, from 0 to 1: its overlap with a rough upright body."""
         if self.box.width > 2 * self.box.height or (aligned := align(self.drawn())) is None:
             return 0.0
         return np.count_nonzero((aligned > 127) & _PERSON) / np.count_nonzero((aligned > 127) | _PERSON)
@@ -108,7 +112,7 @@ def has_head(widths: NDArray[np.integer]) -> bool:
 
 
 def weight(shape: Blob | Figure) -> float:
-    """Its area, which counts for less where it is not upright, like a car or a shadow."""
+    """How likely a shape is to be the walker: its area, reduced if it is flat like a car or a shadow."""
     return shape.area * min(1, shape.box.height / shape.box.width / _UPRIGHT) ** 2
 
 
@@ -120,7 +124,7 @@ def figure_of(blobs: list[Blob]) -> Figure:
 
 
 def blobs_in(frame: Frames) -> list[Blob]:
-    """The weightiest first."""
+    """The connected white regions of a frame, by falling `weight`."""
     outlines, family = cv2.findContours(frame, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_NONE)
     if len(outlines) == 1:
         return [_blob(outlines[0], _area(outlines[0]))]
@@ -138,7 +142,7 @@ def _blob(outline: MatLike, area: float) -> Blob:
 
 
 def _area(outline: MatLike) -> float:
-    """An outline runs through the centres of the pixels at the edge, so half of each lies beyond it."""
+    """The pixels inside an outline, which runs through the centres of the edge pixels."""
     return cv2.contourArea(outline) + len(outline) / 2 + 1
 
 
@@ -147,7 +151,7 @@ def figures_in(frame: Frames) -> list[Figure]:
 
 
 def gather(blobs: list[Blob]) -> list[Figure]:
-    """The few weightiest figures. Each grows from the first blob that is left, by what lies within reach."""
+    """Group blobs into at most four figures, each from the heaviest free blob and those near it."""
     if len(blobs) == 1:
         return [figure_of(blobs)]
     figures: list[Figure] = []
@@ -167,7 +171,7 @@ def gather(blobs: list[Blob]) -> list[Figure]:
 
 
 def _without_text(blobs: list[Blob]) -> list[Blob]:
-    """The digits of a burnt-in clock are low blobs that begin and end in the same rows. Limbs never do."""
+    """Remove a burnt-in clock: its digits are low blobs that share their top and bottom rows."""
     if len(blobs) <= _GLYPHS:
         return blobs
     low = max(blob.box.height for blob in blobs) / 3
@@ -179,7 +183,7 @@ def _without_text(blobs: list[Blob]) -> list[Blob]:
 
 
 def _reach(blob: Blob, anchor: Blob, figure: Figure) -> float:
-    """A head or a bag may lie well apart from the body. A speck may not, and nor may a second person."""
+    """How far from `anchor` a blob may lie and still join the figure. Specks and people must be close."""
     height = max(figure.box.height, sqrt((figure.area + weight(blob)) / _USUAL_BULK))
     shared_rows = min(-blob.box.gaps(figure.box)[1], blob.box.height, figure.box.height)
     beside = shared_rows > 0.6 * figure.box.height and blob.area > figure.area / 4
@@ -219,7 +223,7 @@ def inside_border(frame: Frames, level: int, tolerance: int) -> Region | None:
 
 
 def picture_in(frame: Frames) -> Frames:
-    """A frame of any levels, cut down to what lies within its border."""
+    """Crop a frame to the picture inside its border. Without a border, return the frame itself."""
     tolerance = (int(frame.max()) - int(frame.min())) // 5
     for level in sorted({int(frame[0, 0]), int(frame[-1, -1])}, reverse=True):
         if region := inside_border(frame, level, tolerance):

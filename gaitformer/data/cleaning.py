@@ -1,4 +1,4 @@
-"""Clean-up: leaves only the walker in each of a walk's masks."""
+"""Clean-up: removes everything but the walker from a walk's masks, such as specks, borders and scenery."""
 
 from collections.abc import Callable, Iterator
 
@@ -27,7 +27,7 @@ def roughness(mask: Frames) -> float:
 
 
 def clean(clip: Clip, to_mask: Callable[[Frames], Frames]) -> Masks:
-    """`to_mask` brings one of the clip's frames to white on black."""
+    """Yield each frame with only the walker left. `to_mask` converts a frame to white on black."""
     sample = [remove_border(to_mask(frame)) for frame in clip.sample]
     scenery = find_scenery(sample) if len(set(clip.shapes)) == 1 else None
     # Dense noise touches the body in many places, where it forms no blobs of its own.
@@ -49,10 +49,10 @@ def clean(clip: Clip, to_mask: Callable[[Frames], Frames]) -> Masks:
 
 
 def find_scenery(sample: list[Frames]) -> Frames | None:
-    """White where frames of one size, from all over a walk, show scenery. None if they show none.
+    """Return a mask of what stands still while the walker moves, such as a logo or a pole, or None.
 
-    The trunk of someone who walks towards the camera is always white too. So a pixel is scenery only if
-    it is also seen apart from anything that moves, or if its row is white from side to side.
+    The trunk of someone who walks towards the camera is always white too. So a pixel counts as scenery only
+    if it is also seen apart from every moving figure, or if its whole row is white.
     """
     if len(sample) < _MIN_FRAMES:
         return None
@@ -62,9 +62,8 @@ def find_scenery(sample: list[Frames]) -> Frames | None:
     if not (still := lit >= _STILL * len(sample)).any():
         return None
     height, width = still.shape
-    lines = (
-        still & (still.mean(axis=1, keepdims=True) >= 0.95) & (width >= height)
-    )  # a tight crop is narrower
+    # In a tight crop, which is taller than wide, the body itself can fill a row.
+    lines = still & (still.mean(axis=1, keepdims=True) >= 0.95) & (width >= height)
 
     def moves(figure: Figure) -> bool:
         share = float(still[figure.box.region][figure.drawn() > 0].mean())
@@ -84,7 +83,7 @@ def find_scenery(sample: list[Frames]) -> Frames | None:
 
 
 def remove_scenery(frame: Frames, scenery: Frames) -> Frames:
-    """Where the walker passes over thin scenery, the cut in the body is closed again."""
+    """Subtract the scenery, and close the cut that thin scenery leaves in the body."""
     without = cv2.subtract(frame, scenery)
     mended = cv2.morphologyEx(without, cv2.MORPH_CLOSE, _MEND, borderValue=(0,))
     return np.asarray(cv2.max(without, cv2.min(mended, cv2.min(frame, scenery))), np.uint8)

@@ -1,4 +1,4 @@
-"""The frames of one walk as they were decoded, which can be gone through again without filling the memory."""
+"""A `Clip` holds one walk's decoded frames. It can be read several times, in bounded memory."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ def from_array(name: str, array: Frames) -> Clip:
 
 
 def from_pages(name: str, decode_all: Callable[[], Timed], lossy: bool) -> Clip:
-    """A walk in one file, whose frames can only be decoded from the start."""
+    """Make a clip from a video or an animation, which can only be decoded from its start."""
     times: list[Decimal] = []
 
     def first_pass() -> Iterator[Frames]:
@@ -67,7 +67,7 @@ def from_pages(name: str, decode_all: Callable[[], Timed], lossy: bool) -> Clip:
 
 
 def from_files(where: str, files: list[File]) -> Clip:
-    """A file for each frame. One that is damaged or has no number is dropped."""
+    """Make a clip from a file for each frame. Damaged files and files without a number are dropped."""
     numbered, drops, lossy = [], [], False
     for file in files:
         if numbers_in(file.name):
@@ -104,7 +104,7 @@ def _decode(file: File, content: bytes) -> Frames:
 
 
 def _hold(frames: Iterator[Frames], again: Callable[[int], Iterator[Frames]]) -> Clip:
-    """Go through `frames` once. `again(n)` gives them from the n-th on, for those that could not be held."""
+    """Read `frames` once, keeping as many as fit. `again(n)` decodes them again from the n-th on."""
     held: list[Callable[[], Frames]] = []
     shapes, counts, sample, size, shown, stride = [], np.zeros(256), [], 0, 0, 1
     for frame in frames:
@@ -129,7 +129,7 @@ def _hold(frames: Iterator[Frames], again: Callable[[int], Iterator[Frames]]) ->
 
 
 def _packed(frame: Frames) -> tuple[Callable[[], Frames], int]:
-    """What gives the frame back, and how many bytes that holds: of a large mask, only its content's box."""
+    """Return a function that gives the frame back, and its size in bytes. Large masks are kept cropped."""
     if frame.size <= _LARGE:
         return lambda: frame, frame.size
     left, top, width, height = cv2.boundingRect(frame)

@@ -1,4 +1,4 @@
-"""Lists a source's folders, on disk or in archives: each once, however links run."""
+"""Lists the folders of a source, on disk or in archives. It follows links, but lists no folder twice."""
 
 import errno
 import os
@@ -37,18 +37,19 @@ class Folder(NamedTuple):
 
 
 def list_folders(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
-    """`source` is a folder or an archive."""
+    """Yield every folder in `source`, which is a folder or an archive. `drop` is told what is left out."""
     if source.is_dir():
         return _walk(source, archives, drop)
     return _group(_unwrap(archives.members(source)), drop)
 
 
 def lone_file(path: Path) -> Folder:
+    """Present one file as a folder that holds nothing else."""
     return Folder((), [path.name], (), partial(_on_disk, path.parent, 0), lambda: [on_disk(path)])
 
 
 def _walk(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
-    """Each folder once, and under its own name rather than a link's."""
+    """Links are visited last, so that a folder is listed under its real name."""
     waiting: deque[tuple[Path, Parts, int]] = deque([(source, (), source.is_symlink())])
     real = source.resolve()
     visited = dict.fromkeys(map(str, real.parents), "a folder above the source")
@@ -82,7 +83,7 @@ def _walk(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
 
 
 def _list(folder: Path, parts: Parts, drop: Dropper) -> tuple[dict[str, bool], list[str]]:
-    """Its folders, each with whether it is a link; and its files."""
+    """Return the folder's subfolders, each with whether it is a link, and the names of its files."""
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     children, names = {}, []
@@ -116,7 +117,7 @@ def _on_disk(folder: Path, links: int, name: str) -> Entry:
 
 
 def _unwrap(members: list[Member]) -> list[Member]:
-    """Archiving a dataset's folder puts everything under that folder's name."""
+    """Remove the single top folder that archiving a data set adds, unless it is part of the layout."""
     tops = {parts[0] for parts, file in members if file}
     folder = next((parts[:-1] for parts, file in members if file and len(parts) > 2), None)
     if len(tops) > 1 or not folder or _PART_OF_A_LAYOUT.fullmatch(folder[0]):
@@ -127,6 +128,7 @@ def _unwrap(members: list[Member]) -> list[Member]:
 
 
 def _group(members: list[Member], drop: Dropper) -> Iterator[Folder]:
+    """Group an archive's members into folders."""
     folders: dict[Parts, dict[str, File | None]] = {}
     for parts, file in dict(members).items():
         if is_stray(parts[-1]):

@@ -1,4 +1,4 @@
-"""Decodes an image, or each page of one, into one grey plane, whatever its colour type and depth."""
+"""Decodes images, animations and videos into grey frames, and scales arrays of any numbers to 0..255."""
 
 import io
 import struct
@@ -41,6 +41,7 @@ _FIRST_FRAMES = 25  # enough to tell footage by
 
 
 def decode(content: bytes) -> NDArray[np.uint8]:
+    """Decode an image file that holds a single frame."""
     if _is_plain_png(content) and (plain := cv2.imdecode(np.frombuffer(content, np.uint8), 0)) is not None:
         return np.asarray(plain, np.uint8)
     with _opened(content) as image:
@@ -52,7 +53,7 @@ def decode(content: bytes) -> NDArray[np.uint8]:
 
 
 def decode_pages(content: bytes) -> Iterator[tuple[Decimal, NDArray[np.uint8]]]:
-    """Each page of a TIFF or an animation, with the time at which it is shown (0 if there is none)."""
+    """Yield the time and the frame of each page of a TIFF or an animation. Without timing, all are 0."""
     with _opened(content) as image:
         check_frame_count("it", count := getattr(image, "n_frames", 1))
         time = Decimal(0)
@@ -73,6 +74,10 @@ def has_pages(content: bytes) -> bool:
 
 def is_lossy(content: bytes) -> bool:
     return content.startswith(b"\xff\xd8") or (content[8:12] == b"WEBP" and b"VP8L" not in content)
+
+
+def sides_fit(*sides: int) -> bool:
+    return MIN_SIDE <= min(sides) <= max(sides) <= MAX_SIDE
 
 
 def check_sides(width: int, height: int) -> None:
@@ -97,12 +102,12 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
 
 
 def _is_paged(image: Image.Image) -> bool:
-    """A camera's JPEG may carry a preview, which is no page."""
+    """Whether the image has several pages. The preview in a camera's JPEG is not a page."""
     return image.format not in ("JPEG", "MPO") and getattr(image, "is_animated", False)
 
 
 def to_grey(image: Image.Image) -> NDArray[np.uint8]:
-    """The mask is the alpha channel if there is transparency, and the brightness if not."""
+    """Return the alpha channel if the image has transparency, and otherwise its brightness."""
     if image.mode == "F" or image.mode.startswith("I"):
         return frame_levels(np.asarray(image))
     if image.has_transparency_data:
@@ -116,7 +121,7 @@ def to_grey(image: Image.Image) -> NDArray[np.uint8]:
 
 
 def frame_levels(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """One frame of wide integers or floats, on a scale that the other frames of its walk will share."""
+    """Scale one frame of wide integers or floats to uint8, by a rule that is the same for every frame."""
     if values.dtype.kind != "f":
         wide = values.astype(np.int64).clip(0, 65535)
         return (wide if wide.max() <= 255 else wide // 257).astype(np.uint8)
@@ -126,18 +131,16 @@ def frame_levels(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _is_plain_png(content: bytes) -> bool:
-    """Whole, opaque, grey and within the limits, as in the public datasets. OpenCV is twice as quick here."""
+    """Whether this is a whole, opaque, grey PNG. OpenCV decodes those twice as fast as Pillow."""
     if not (content.startswith(b"\x89PNG") and content[-8:-4] == b"IEND" and len(content) > 33):
         return False
     width, height, depth, colour = struct.unpack_from(">IIBB", content, 16)
-    plain = depth in (1, 8) and colour == 0 and b"tRNS" not in content and b"acTL" not in content
-    return (
-        plain and b"eXIf" not in content and MIN_SIDE <= min(width, height) <= max(width, height) <= MAX_SIDE
-    )
+    has_extras = any(chunk in content for chunk in (b"tRNS", b"acTL", b"eXIf"))  # alpha, pages, rotation
+    return depth in (1, 8) and colour == 0 and not has_extras and sides_fit(width, height)
 
 
 def _refuse_photograph(pixels: NDArray[np.uint8]) -> None:
-    """A mask has two colours and their blends, which lie on one line. A label map has a few flat colours."""
+    """Refuse an image with many colours. A mask's colours lie on one line, and a label map has few."""
     step = max(1, min(pixels.shape[:2]) // 48)
     sample = pixels[::step, ::step].reshape(-1, 3)
     on_a_line = np.linalg.eigvalsh(np.cov(sample.T))[1] <= _MAX_COLOUR_SPREAD**2
@@ -146,7 +149,7 @@ def _refuse_photograph(pixels: NDArray[np.uint8]) -> None:
 
 
 def sample_of(array: NDArray[Any]) -> NDArray[np.float64]:
-    """Some of an array's values, the same on every call."""
+    """A sample of the array's values, which is the same on every call."""
     if array.size <= _SAMPLED:
         return array.astype(np.float64).ravel()
     return array.flat[np.random.default_rng(0).integers(array.size, size=_SAMPLED)].astype(np.float64)
@@ -158,7 +161,7 @@ def check_numbers(array: NDArray[Any]) -> None:
 
 
 def are_logits(array: NDArray[Any]) -> bool:
-    """The background is below zero and the person above. Noise around a background of zero is neither."""
+    """Whether the values look like logits: a background below zero, and a person above it."""
     if array.dtype.kind not in "if" or not (low := float(array.min())) < 0 < (high := float(array.max())):
         return False
     values = sample_of(array)
@@ -186,7 +189,7 @@ def to_levels(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def decode_video(content: bytes) -> Iterator[tuple[Decimal, NDArray[np.uint8]]]:
-    """Each frame with its time. Footage is refused as soon as it shows, and not decoded to its end."""
+    """Yield the time and the grey image of each frame. Footage that is not a mask is refused early."""
     grey, count = 0.0, 0
     for count, (time, frame) in enumerate(_decode(content), 1):
         check_frame_count("it", count)

@@ -19,8 +19,8 @@ from gaitformer.data.archives import Archives
 from gaitformer.data.description import Dataset, recognise
 from gaitformer.data.labels import Labelling, Naming, Tree, UnclearSubjects, could_be_people, label_tree
 from gaitformer.data.reading import Reading, read_array, usable
-from gaitformer.data.scan import Found, describe_copies, links, scan, told_apart
-from gaitformer.data.sequence import Drop, Label, Sequence, clean_name, is_person, subject_id
+from gaitformer.data.scan import Found, describe_copies, scan, told_apart, without_links
+from gaitformer.data.sequence import Label, Sequence, clean_name, is_person, subject_id
 from gaitformer.data.source import describe_drops
 from gaitformer.data.store import Store, is_store
 from gaitformer.errors import InputError
@@ -122,12 +122,12 @@ class Inputs:
             dataset = self._recognise([walk.place for walk in every])
             return {walk.shown: _from_files(walk, Label("", "", ""), dataset, "") for walk in every}
 
-        twins, names = links([walk.found for walk in every]), [_as_text(walk.shown) for walk in every]
-        linked = [(a, b) for a, b in twins.items() if every[a].place != every[b].place]
-        self.notes += describe_drops(
-            [Drop("spare sequence", f"a link to {names[b]}", names[a]) for a, b in linked]
-        )
-        kept = {walk.shown for index, walk in enumerate(every) if index not in twins}
+        indices, links = without_links([walk.found for walk in every], [_as_text(x.shown) for x in every])
+        kept, places = {every[index].shown for index in indices}, {every[index].place for index in indices}
+        aliases = {
+            _as_text(walk.shown) for walk in every if walk.place in places
+        }  # the same path, spelt twice
+        self.notes += describe_drops([drop for drop in links if drop.path not in aliases])
         trees = [tree._replace(walks=[x for x in tree.walks if x.shown in kept]) for tree in trees]
         items: dict[Path, Item] = {}
         own: list[_Walk] = []

@@ -1,7 +1,7 @@
-"""Who is who: the subject, condition and view of each walk in a tree, for every command.
+"""Gives each walk in a folder tree its subject, condition and view. Every command uses these rules.
 
-A walk is given as its path within the tree, a name for each folder. Where the names leave it open which of
-those folders are the people, the answer is an error that asks for the level, and never a guess.
+A registered data set is labelled by its description, and own data by the depth and the names of its folders.
+If it is unclear which folders are the people, the user is asked for --subject-level. The code never guesses.
 """
 
 import re
@@ -50,6 +50,8 @@ class Naming:
 
 
 class Tree(NamedTuple):
+    """A folder with the path of each walk in it, split into folder names."""
+
     where: str  # for messages
     root: Parts  # its absolute path
     walks: list[Parts]
@@ -64,7 +66,7 @@ class Labelling(NamedTuple):
 
 
 def could_be_people(names: Iterable[str]) -> bool:
-    """Whether any of these folders is not named as a walk, a session or a role is."""
+    """Whether any of these folder names could be a person, unlike walk1, day2 or probe."""
     return any(is_person(x) and not _is_walk_or_group(x) for x in names)
 
 
@@ -120,7 +122,7 @@ def _subjects_are_at(level: int, tree: Tree, labels: list[Label | None]) -> bool
 
 
 def _check_whole(tree: Tree, dataset: Dataset) -> None:
-    """Taken as own data, a folder one level off would give wrong subjects without any error."""
+    """Refuse a folder that is one level too deep or too shallow. It would give wrong subjects silently."""
     tops = sorted({parts[0] for parts in tree.walks if parts})
     if dataset.layout:
         problem = f"is only a part of {dataset.title}"
@@ -136,24 +138,37 @@ def _check_whole(tree: Tree, dataset: Dataset) -> None:
 
 
 def _has_roles(tops: list[str]) -> bool:
+    """Whether the top folders are a gallery and its probes, rather than people."""
     return any(map(GALLERY.fullmatch, tops)) and not any(map(is_person, tops))
 
 
 def _find_level(tree: Tree, whole: bool, trust_names: bool) -> int:
+    """Work out the depth of the subjects' folders, or raise UnclearSubjects."""
     walks = [parts for parts in tree.walks if parts]
     tops = sorted({parts[0] for parts in walks})
     if _has_roles(tops):
-        check_unambiguous(tree.where, [parts[1:] for parts in walks if GALLERY.fullmatch(parts[0])], 2)
+        _check_unambiguous(tree.where, [parts[1:] for parts in walks if GALLERY.fullmatch(parts[0])], 2)
         return 2
     if not whole and all(map(_WALK.fullmatch, tops)):
         return 0
-    check_unambiguous(tree.where, walks)
+    _check_unambiguous(tree.where, walks)
     if trust_names and (whole or any(len(parts) > 1 for parts in walks)):
-        check_named_as_people(tree.where, walks)
+        _check_named_as_people(tree.where, walks)
     return 1
 
 
-def check_named_as_people(where: str, walks: list[Parts]) -> None:
+def doubts_about_subjects(where: str, walks: list[Parts]) -> list[str]:
+    """Check the subjects of a store from release 0.3.0, which took the top folders without asking."""
+    _check_named_as_people(where, walks)
+    try:
+        _check_unambiguous(where, walks)
+    except UnclearSubjects as doubt:
+        return [f"  Its subjects are taken as they were prepared, but {doubt}."]
+    return []
+
+
+def _check_named_as_people(where: str, walks: list[Parts]) -> None:
+    """Refuse top folders that are named like days or cameras, or whose entries are named like people."""
     tops = sorted({parts[0] for parts in walks})
     below = {parts[1] for parts in walks if len(parts) > 2}
     deeper = below and all(map(_PERSON.fullmatch, below)) and not any(map(_PERSON.fullmatch, tops))
@@ -164,8 +179,12 @@ def check_named_as_people(where: str, walks: list[Parts]) -> None:
         )
 
 
-def check_unambiguous(where: str, walks: list[Parts], level: int = 1) -> None:
-    """day/person/walk looks like person/condition/view. People usually outnumber days and conditions."""
+def _check_unambiguous(where: str, walks: list[Parts], level: int = 1) -> None:
+    """Refuse a tree that could be day/person/walk as well as person/condition/view.
+
+    People usually outnumber days and conditions, so it is suspect if the second level repeats more names than
+    the first has.
+    """
     entries: dict[str, set[str]] = {}
     for (top, name), held in Counter(parts[:2] for parts in walks if len(parts) >= 3).items():
         # A folder take1 that holds one walk is that walk.
@@ -182,7 +201,7 @@ def check_unambiguous(where: str, walks: list[Parts], level: int = 1) -> None:
 
 
 def _own_labels(tree: Tree, level: int) -> list[Label | None]:
-    """A walk in a folder of probes has a subject only if it lies as that person's other walks do."""
+    """Label own data. A probe gets a subject only if the gallery has that person at the same depth."""
 
     def is_probe(parts: Parts) -> bool:
         return any(map(UNLABELLED.fullmatch, parts[:level] if level else tree.root[-1:]))
@@ -199,14 +218,13 @@ def _own_labels(tree: Tree, level: int) -> list[Label | None]:
         elif subject is None:
             labels.append(None)
         else:
-            labels.append(
-                Label(subject, *_condition_and_view(parts[: max(0, level - 1)], parts[level:]), path)
-            )
+            condition, view = _condition_and_view(parts[: max(0, level - 1)], parts[level:])
+            labels.append(Label(subject, condition, view, path))
     return labels
 
 
 def _condition_and_view(above: Parts, below: Parts) -> tuple[str, str]:
-    """`above` and `below` are a walk's folders on each side of its subject's."""
+    """Derive the condition and the view from the folders `above` and `below` the subject's."""
     names = [*above, *below]
     deep = range(len(above), len(names)) if len(below) > 1 else range(0)
     named = [index for index in (*range(len(above)), *deep) if _VIEW.fullmatch(names[index])]
@@ -216,6 +234,7 @@ def _condition_and_view(above: Parts, below: Parts) -> tuple[str, str]:
 
 
 def _distinct(where: str, labels: list[Label | None], dataset: Dataset) -> list[Label | None]:
+    """Return the labels, after checking that no subject and no sequence occurs under two names."""
     subjects: dict[str, str] = {}
     sequences: dict[object, Label] = {}
     for label in filter(None, labels):

@@ -1,4 +1,7 @@
-"""Brings a sequence to white on black and 0..255, judging levels and polarity once for all its frames."""
+"""Converts a walk's frames to white on black, from whatever grey levels or labels they were saved with.
+
+The levels and the polarity are judged once for the whole walk, so that all its frames are treated alike.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,11 +29,13 @@ Chosen = NDArray[np.bool_]  # for each of the 256 levels
 
 
 class Labels(NamedTuple):
+    """For label maps, as human parsing gives them: which labels belong to the walker."""
+
     body: Chosen
     void: int | None  # Pascal VOC draws a band of this along each outline
 
     def mask(self, frame: Frames) -> Frames:
-        """The half of the void that is nearer to the body than to the background goes with the body."""
+        """The mask of the body. A void pixel joins it if it is nearer to the body than to the background."""
         body = np.asarray(cv2.LUT(frame, self.body * np.uint8(255)), np.uint8)
         if self.void is None:
             return body
@@ -42,6 +47,8 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class Levels:
+    """How to convert the frames of one walk."""
+
     table: NDArray[np.uint8] | None  # None where nothing changes
     two_valued: bool
     inverted: bool = False
@@ -59,6 +66,7 @@ class Levels:
 
 
 def count_levels(frames: Frames) -> Counts:
+    """The histogram of grey levels."""
     if frames.size == 0:
         return np.zeros(256)
     rows = frames.reshape(-1, frames.shape[-1])
@@ -73,7 +81,7 @@ def count_levels(frames: Frames) -> Counts:
 
 
 def judge(counts: Counts, sample: list[Frames], lossy: bool, aligned_size: bool) -> Levels:
-    """`counts` are those of the whole sequence, and `sample` holds frames from all over it."""
+    """Decide the conversion from the whole walk's histogram `counts`, and a `sample` of its frames."""
     two_valued = int(np.count_nonzero(counts)) <= 2
     if not sample:
         return Levels(np.zeros(256, np.uint8), two_valued=True)
@@ -112,7 +120,7 @@ def judge(counts: Counts, sample: list[Frames], lossy: bool, aligned_size: bool)
 
 
 def _has_border(frame: Frames) -> bool:
-    """A plain box is no border around an empty picture."""
+    """Whether a border surrounds a picture. A plain box with nothing in it does not count."""
     picture = picture_in(frame)
     return picture is not frame and bool(picture.min() < picture.max())
 
@@ -122,7 +130,10 @@ def _median(counts: Counts) -> int:
 
 
 def find_labels(used: Chosen, sample: list[Frames], sides: Frames) -> Labels | None:
-    """None if the levels are no labels, but grey edges or noise. `sides` are the sample's outer columns."""
+    """Tell which levels are the walker's labels. None if they are grey edges or noise, and not labels.
+
+    `used` marks the levels that occur, and `sides` holds the leftmost and rightmost pixels of the sample.
+    """
     at_sides = np.bincount(sides, minlength=256)
     background = at_sides >= len(sides) / 4
     body, level = used & ~background, int(at_sides.argmax())
@@ -153,7 +164,7 @@ def find_labels(used: Chosen, sample: list[Frames], sides: Frames) -> Labels | N
 
 
 def _is_outline(label: int, background: Chosen, frame: Frames) -> bool:
-    """Whether the label stands between the background and the other labels nearly everywhere."""
+    """Whether the label forms an outline: it separates the other labels from the background."""
     outside = background[frame]
     edge = (cv2.dilate(outside.view(np.uint8), _NEIGHBOURS) > 0) & ~outside
     others = ~outside & (frame != label)

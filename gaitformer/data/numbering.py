@@ -1,4 +1,4 @@
-"""Frame numbers, from the names of files or the times of a video's frames."""
+"""Works out frame numbers from file names, or from a video's timestamps."""
 
 import re
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def _is_regular(column: Sequence[int]) -> bool:
 
 
 def _counter(names: list[str], columns: list[tuple[int, ...]]) -> Sequence[Position]:
-    """Of the numbers that differ between the names, the one that counts the frames: usually the last."""
+    """Choose which of the numbers that vary between the names counts the frames. Usually it is the last."""
     last = columns[0]
     by_last = [row[:0:-1] for row in sorted(zip(*columns, strict=True))]
     if _is_regular(last) or (by_last == sorted(by_last) and (len(columns) == 1 or min(_steps(last)) > 0)):
@@ -80,7 +80,7 @@ def _counter(names: list[str], columns: list[tuple[int, ...]]) -> Sequence[Posit
 
 
 def _seconds(names: list[str]) -> list[Decimal]:
-    """The times in names such as 0.96.png, 1.png and 1.04.png. Empty if the names are not of that kind."""
+    """Read times from names such as 0.96.png, 1.png and 1.04.png. Empty if the names are not times."""
     if not any(re.search(r"\d[.,]\d", _stem(name)) for name in names[:2] + names[-2:]):
         return []
     columns = _varying([_DECIMAL.findall(_stem(name)) for name in names])
@@ -97,7 +97,7 @@ def _seconds(names: list[str]) -> list[Decimal]:
 
 
 def frame_numbers(positions: Sequence[Position]) -> list[int]:
-    """Count rising positions from 0. Gaps stay, unless the positions are too irregular to show them."""
+    """Turn rising positions into frame numbers from 0. Gaps are kept, unless the steps are irregular."""
     if not (steps := _steps(positions)):
         return [0] * len(positions)
     if isinstance(positions[0], Decimal):

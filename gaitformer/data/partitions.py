@@ -1,4 +1,4 @@
-"""Who is trained on and who is tested, and the files that say so: JSON, or a table with two columns."""
+"""Decides who is trained on and who is tested, and reads the partition files (JSON or CSV) that say so."""
 
 import csv
 import hashlib
@@ -25,7 +25,10 @@ DEFAULT_ORIGIN = _SEEDED.format(SplitConfig.DEFAULT_TEST_SHARE, 0)
 
 @dataclass(frozen=True)
 class Partition:
-    """`train` and `test` hold subject ids; `probes` and `gallery` the keys of test sequences, where given."""
+    """A split of the subjects. `origin` says where it came from, for messages and results.
+
+    `train` and `test` hold subject ids. `probes` and `gallery`, if given, hold the keys of test sequences.
+    """
 
     origin: str
     train: frozenset[str]
@@ -92,7 +95,7 @@ def from_json(content: Any, origin: str) -> Partition:
 
 
 def _from_table(text: str, origin: str) -> Partition:
-    """As OU-MVLP's ID_list.csv: a column of training subjects and one of test subjects, under a header."""
+    """Read a table like OU-MVLP's ID_list.csv: a column of training subjects, and one of test subjects."""
     readers = (csv.reader(io.StringIO(text, None), delimiter=mark, skipinitialspace=True) for mark in ",;\t|")
     tables = [[[cell.strip() for cell in row] for row in reader] for reader in readers]
     for rows in tables:
@@ -111,7 +114,7 @@ def _from_table(text: str, origin: str) -> Partition:
 
 
 def _columns_named(word: str, row: list[str]) -> list[int]:
-    """Cells such as "Training subject ID" and "TRAIN_SET", but not a subject called train_01."""
+    """Find header cells like "Training subject ID" and "TRAIN_SET", but not a subject like train_01."""
     pattern = re.compile(rf"(?<![a-z\d]){word}(ing)?(?![a-z]|_?\d)", re.IGNORECASE)
     return [column for column, cell in enumerate(row) if pattern.search(cell)]
 
@@ -132,7 +135,7 @@ def subjects_of(labels: Iterable[Label]) -> frozenset[str]:
 
 
 def shuffled(subjects: Iterable[str], seed: int) -> list[str]:
-    """An order that depends on each name and the seed alone, on any machine and with any library."""
+    """Shuffle by a hash of each name and the seed, so that the order is the same on every machine."""
     return sorted(subjects, key=lambda subject: hashlib.sha256(f"{seed}/{subject}".encode()).digest())
 
 
@@ -177,7 +180,7 @@ def choose_split(
 
 
 def testing_on(partition: Partition, ranges: str) -> Partition:
-    """With other test subjects, whichever side they were on."""
+    """Make the subjects in `ranges` the test subjects, and take them out of the training subjects."""
     test = subject_ids(subject_numbers(ranges))
     return replace(partition, origin=ranges, train=partition.train - test, test=test)
 
@@ -198,7 +201,7 @@ def select(
 
 
 def as_settings(dataset: Dataset, config: SplitConfig, partition: Partition, file_name: str) -> SplitConfig:
-    """Settings that give `partition` again, whatever the data: ranges if they can, else a partition file."""
+    """Settings that reproduce `partition` on any data: ranges if possible, else the file `file_name`."""
     official = dataset.ranges or ("", "")
     train, test = config.train or official[0], config.test or official[1]
     sides = [subject_ids(subject_numbers(side)) for side in (train, test) if side]

@@ -1,4 +1,4 @@
-"""From the decoded frames of one walk to aligned ones: levels, then clean-up, then alignment."""
+"""Turns one walk's decoded frames into aligned ones, in three steps: levels, clean-up and alignment."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -27,12 +27,14 @@ Shapes = tuple[tuple[int, int], ...]
 class Method(NamedTuple):
     """How masks become aligned frames."""
 
-    align: bool = False  # also those that look aligned
+    align: bool = False  # align even frames that look aligned
     clean: bool = True
-    published: bool = False  # a public dataset: no clean-up, and 64x64 or 64x44 frames stay as they are
+    published: bool = False  # a public benchmark: no clean-up, and 64x64 or 64x44 frames stay as they are
 
 
 class Reading(NamedTuple):
+    """The result of reading one walk."""
+
     frames: Frames  # there may be none
     numbers: NDArray[np.int64]
     drops: list[Drop]  # their paths are within the sequence's folder
@@ -41,7 +43,7 @@ class Reading(NamedTuple):
 
 
 def process_array(name: str, array: NDArray[Any], method: Method) -> Reading:
-    """Read a walk from an array of any numbers. `name` is that of its file."""
+    """Align a walk that is an array of any numbers. `name` is the name of its file."""
     if not _is_ready(array, method):
         reading = process(from_array(name, as_frames(array, method.published)), method)
         scores = array.size > 0 and (array.squeeze().ndim > 3 or are_logits(array))
@@ -54,7 +56,7 @@ def process_array(name: str, array: NDArray[Any], method: Method) -> Reading:
 
 
 def _is_ready(array: NDArray[Any], method: Method) -> bool:
-    """The usual pickle, white on black and aligned, needs no work on each frame."""
+    """Whether the array is aligned and white on black already, as a usual pickle is, and needs no work."""
     if method.align or array.dtype != np.uint8 or array.shape[1:] not in ALIGNED_SHAPES:
         return False
     sample = array[:: 1 + len(array) // 8]
@@ -65,11 +67,12 @@ def _is_ready(array: NDArray[Any], method: Method) -> bool:
 
 
 def _is_trusted(shape: tuple[int, ...], method: Method) -> bool:
-    """A public dataset's frames of the model's height count as aligned, however their owners did it."""
+    """A public benchmark's frames count as aligned if they are 64 high, however its owners made them."""
     return method.published and shape in ALIGNED_SHAPES and shape[0] == SIZE
 
 
 def process(clip: Clip, method: Method) -> Reading:
+    """Convert the frames to white on black, clean them if `method` says so, and align them."""
     # Among crops of many sizes, one may have an aligned frame's size by chance.
     shape, count = (Counter(clip.shapes).most_common(1) or [((), 0)])[0]
     one_size = not method.align and 2 * count > len(clip.shapes)
@@ -101,7 +104,7 @@ def _are_aligned(clip: Clip, levels: Levels, shape: tuple[int, ...]) -> bool:
 
 
 def _to_size(mask: Frames, fitted: Shapes) -> Frames | None:
-    """Masks with a shape in `fitted` are aligned already."""
+    """Align a mask. One whose shape is in `fitted` is aligned already, and only resized."""
     return alignment.fit(mask[None])[0] if mask.shape in fitted else alignment.align(mask)
 
 

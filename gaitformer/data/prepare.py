@@ -1,4 +1,4 @@
-"""Aligns a source into a store."""
+"""`gaitformer.prepare` aligns a source and writes it as a store. It can be stopped and continued."""
 
 import hashlib
 import json
@@ -35,6 +35,8 @@ _SETTINGS = {
 
 
 class Entry(NamedTuple):
+    """One sequence in the journal. The fingerprint changes when the sequence's files do."""
+
     fingerprint: str
     length: int
     drops: list[Drop]
@@ -42,9 +44,11 @@ class Entry(NamedTuple):
 
 
 class Journal(ExitStack):
-    """Its first line holds `settings`, and each further line an entry whose frames are on disk.
+    """Appends sequences to an unfinished store, so that a kill loses only the last few seconds of work.
 
-    Opening it keeps the entries from the start that `is_current` accepts, and cuts off everything else.
+    The journal file's first line holds `settings`, and each further line an entry whose frames are safely on
+    disk. On opening, entries are kept up to the first that `is_current` rejects, and everything after that is
+    cut off.
     """
 
     def __init__(
@@ -101,7 +105,7 @@ def _line(content: Any) -> bytes:
 
 
 def _parse(line: bytes) -> Entry | None:
-    """None for a line that a kill cut short."""
+    """Read one line of the journal. None if a kill cut it short."""
     try:
         fingerprint, length, drops, *cleaned = json.loads(line)
     except ValueError:
@@ -209,6 +213,7 @@ def _digest(fingerprints: Iterable[str]) -> str:
 
 
 def _check_same(source: Source, dest: Path, manifest: dict[str, Any]) -> None:
+    """Refuse a finished store that was made from another source, or with other options."""
     wanted = manifest | {"source": _digest(map(source.fingerprint, range(len(source.labels))))}
     stored = {"clean": False} | store.Store(dest).manifest  # release 0.3.0 had no clean-up
     for key, difference in _SETTINGS.items():
@@ -218,6 +223,7 @@ def _check_same(source: Source, dest: Path, manifest: dict[str, Any]) -> None:
 
 
 def _fill(source: Source, dest: Path, settings: dict[str, Any], workers: int) -> list[Entry]:
+    """Read and append every sequence that the store does not hold yet."""
     count = len(source.labels)
     with Journal(
         dest, settings, lambda index, mark: index < count and source.fingerprint(index) == mark
@@ -235,6 +241,7 @@ def _fill(source: Source, dest: Path, settings: dict[str, Any], workers: int) ->
 def _finish(
     source: Source, dest: Path, entries: list[Entry], manifest: dict[str, Any]
 ) -> tuple[list[Label], list[Drop]]:
+    """Write the index and the list of drops, and last the manifest, which marks the store as finished."""
     drops = source.drops + [drop for entry in entries for drop in entry.drops]
     labels = [label for label, entry in zip(source.labels, entries, strict=True) if entry.length]
     if not labels:

@@ -1,6 +1,5 @@
-"""Reads one sequence, from frames, an array, an animation or a video, into aligned frames."""
+"""Reads one walk into aligned frames, from image files, an array, an animation or a video."""
 
-import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,8 +31,7 @@ from gaitformer.data.walk_files import (
     suffix,
 )
 from gaitformer.errors import InputError
-
-__all__ = ["Method", "Reading", "read_array", "read_files", "read_sequence", "usable"]
+from gaitformer.outputs import PathLike
 
 _EXPECTED = "Use a folder of one walk's frames, a .pkl, .npy or .npz file, an animated image or a video"
 _FRAMES = "*"  # stands for all of a folder's frames, beside the names of its other files
@@ -45,8 +43,8 @@ _FEW = 4
 _MAY_HAVE_PAGES = ("gif", "tif", "tiff", "webp", "apng")
 
 
-def read_sequence(path: str | os.PathLike[str], align: bool = False, clean: bool = True) -> Sequence:
-    """Read one walk's masks. An unreadable frame is skipped with a warning.
+def read_sequence(path: PathLike, align: bool = False, clean: bool = True) -> Sequence:
+    """Read and align one walk's masks. An unreadable frame is skipped with a warning.
 
     Args:
         path: A folder of frames, or a .pkl, .npy, .npz, GIF, TIFF or video file.
@@ -54,7 +52,10 @@ def read_sequence(path: str | os.PathLike[str], align: bool = False, clean: bool
         clean: Remove specks, borders and other blobs first. False gives OpenGait's plain alignment.
 
     Returns:
-        A sequence with `frames`, uint8 [T, 64, 64], and `frame_numbers`.
+        A sequence with `frames`, uint8 [T, 64, 64], and `frame_numbers` [T].
+
+    Example:
+        walk = gaitformer.read_sequence("people/alice/walk1")
     """
     path = Path(path)
     if path.is_dir():
@@ -71,7 +72,7 @@ def read_sequence(path: str | os.PathLike[str], align: bool = False, clean: bool
 
 
 def walk_file(path: Path) -> File:
-    """The file that a user has named as a whole walk."""
+    """Check that a file which the user named can hold a whole walk."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not (path.is_file() and is_data(path.name)):
@@ -83,6 +84,7 @@ def walk_file(path: Path) -> File:
 
 
 def usable(name: str, reading: Reading) -> Reading:
+    """Return the reading, or raise InputError if it has no frame."""
     if not len(reading.frames):
         reasons = ", ".join(sorted({drop.reason for drop in reading.drops if drop.what != SPARE})) or "empty"
         raise InputError(f"{name} has no usable frame ({reasons})")
@@ -90,7 +92,7 @@ def usable(name: str, reading: Reading) -> Reading:
 
 
 def read_array(masks: ArrayLike, name: str) -> Reading:
-    """Masks [T, height, width] in memory, as a .npy file of them would be read."""
+    """Read masks [T, height, width] that are in memory, exactly as a .npy file of them would be read."""
     with naming(name):
         try:
             array = np.asarray(masks)
@@ -157,7 +159,7 @@ class Contents(NamedTuple):
 
 
 def sort_names(names: list[str], read: Callable[[str], bytes]) -> Contents:
-    """Sort the names of a folder's images, arrays and videos. Where many share a suffix, one is looked at."""
+    """Sort a folder's files into single frames and whole walks. Of many alike, only a few are opened."""
     kinds: dict[str, list[str]] = {}
     for name in sorted(names):
         kinds.setdefault(suffix(name), []).append(name)

@@ -1,4 +1,4 @@
-"""Finds the walks in a folder or an archive, and accounts for every file and folder that is none."""
+"""Finds the walks in a folder or an archive, and records why every other file and folder is left out."""
 
 import hashlib
 import os
@@ -35,6 +35,8 @@ _GLANCE = 251  # so many bytes apart, a few of them tell nearly all files of one
 
 @dataclass(frozen=True)
 class Found:
+    """A walk that has been found, but not read yet."""
+
     parts: Parts  # its path within the source
     folder: str  # that of its files' folder
     where: str  # that folder, for messages
@@ -94,7 +96,7 @@ def scan(source: Path, archives: Archives, subject_level: int | None = None) -> 
 
 
 def told_apart(paths: list[Parts], walks: list[Found]) -> list[Parts]:
-    """Where walk.npz and walk.gif would have one path, each keeps its suffix, below the subject's name."""
+    """Make the paths unique: if walk.npz and walk.gif would share one, both keep their suffix."""
     count = Counter(paths)
     return [
         (*(parts[:-1] or parts), clean_name(walk.file)) if count[parts] > 1 and walk.file else parts
@@ -103,7 +105,7 @@ def told_apart(paths: list[Parts], walks: list[Found]) -> list[Parts]:
 
 
 def _count_others(folder: Folder, others: list[str], are_spare: bool, result: Scan) -> None:
-    """By suffix. A folder with nothing else may be a walk in a format that cannot be read."""
+    """Record, by suffix, the files that are not masks. Unless they `are_spare`, a walk may be lost."""
     kinds = [os.path.splitext(name)[1].lower() for name in others]  # noqa: PTH122 (there can be millions)
     for kind, count in Counter(kinds).items():
         first = others[kinds.index(kind)]
@@ -115,7 +117,7 @@ def _count_others(folder: Folder, others: list[str], are_spare: bool, result: Sc
 
 
 def _walks_in(folder: Folder, names: list[str], walk_depth: int, result: Scan) -> Iterator[Found]:
-    """A folder is one walk if it is mostly frames, or lies as deep as a pickle tree's. Else each file is."""
+    """A folder is one walk if it holds mostly frames, or lies as deep as a view. Otherwise each file is."""
     place, parts = result.source.joinpath(*folder.parts), tuple(map(clean_name, folder.parts))
     frames, files = sort_names(names, lambda name: folder.entry(name).file.read())
     numbered = len([name for name in frames if numbers_in(name)])
@@ -144,6 +146,7 @@ def _walks_in(folder: Folder, names: list[str], walk_depth: int, result: Scan) -
 
 
 def _is_walk(folder: Folder, name: str, result: Scan) -> bool:
+    """Whether one file among other things is a walk. Poses, previews and results are recorded as spare."""
     if is_video(name) and name.rpartition(".")[0] in folder.folders:
         result.drop(SPARE, "a video; the folder beside it is read instead", (*folder.parts, name))
         return False
@@ -161,7 +164,7 @@ def _is_walk(folder: Folder, name: str, result: Scan) -> bool:
 def _found(
     folder: Folder, place: Path, parts: Parts, names: list[str], images: int = 0, alone: bool = False
 ) -> Found:
-    """`alone`: the walk is the one file of `names`, whatever else its folder holds."""
+    """Describe a walk. With `alone` it is the one file in `names`, whatever else the folder holds."""
     entries = [folder.entry(names[index]) for index in dict.fromkeys([len(names) // 2, 0, len(names) - 1])]
     entry = folder.entry
     return Found(
@@ -177,15 +180,21 @@ def _found(
     )
 
 
-def links(walks: list[Found]) -> dict[int, int]:
-    """For each walk that is only another name of some files, the index of the walk to keep."""
+def without_links(walks: list[Found], names: list[str]) -> tuple[list[int], list[Drop]]:
+    """The indices of the walks to use, and a drop for each walk that is only a link to another's files.
+
+    Used twice, a walk would match itself, or be both trained on and tested.
+    """
     kept: dict[Hashable, int] = {}
-    order = sorted(range(len(walks)), key=lambda index: walks[index].links)
-    return {x: first for x in order if (first := kept.setdefault(walks[x].identity, x)) != x}
+    drops = []
+    for index in sorted(range(len(walks)), key=lambda index: walks[index].links):
+        if (first := kept.setdefault(walks[index].identity, index)) != index:
+            drops.append(Drop("spare sequence", f"a link to {names[first]}", names[index]))
+    return sorted(kept.values()), drops
 
 
 def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
-    """A line, if some walks' files are equal byte for byte. Most are told apart without being read."""
+    """A warning line if some walks are byte-for-byte copies. Most are told apart without being read."""
 
     def middle(index: int) -> Hashable:
         files = walks[index].files()
@@ -196,14 +205,13 @@ def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
     groups = _split(groups, lambda index: _digest(walks[index].files(), index))
     if not groups:
         return []
-    count, examples = (
-        sum(len(group) - 1 for group in groups),
-        [f"{names[a]} = {names[b]}" for a, b, *_ in groups],
-    )
+    count = sum(len(group) - 1 for group in groups)
+    examples = [f"{names[a]} = {names[b]}" for a, b, *_ in groups]
     return [f"  Identical copies flatter a score, and {count:,} of the walks are copies: {some(examples)}"]
 
 
 def _split(groups: list[list[int]], key: Callable[[int], Hashable]) -> list[list[int]]:
+    """Split each group by `key`, and keep the groups that still have several members."""
     finer: dict[Hashable, list[int]] = {}
     for number, group in enumerate(groups):
         for index in group:

@@ -1,4 +1,4 @@
-"""Who a model's weights have been trained on, through every `--init`. No score may include those people."""
+"""Records whom the weights were trained on, through every `--init`, so that no score includes them."""
 
 import json
 from collections.abc import Iterable
@@ -16,22 +16,24 @@ _SAMPLED_WALKS = 64
 
 @dataclass(frozen=True)
 class Stage:
-    """One run's training."""
+    """The training subjects of one run."""
 
     dataset: str
     subjects: list[str]  # as `subject_id` gives them
     held_out: list[str]  # those among them that only chose the weights, in validation
-    # Where this stage's data holds other people under an earlier stage's names: some of its walks' keys
+    # If this stage's subjects only share their names with earlier ones: the keys of some of its walks
     namesakes_in: list[str]
 
     def could_be_in(self, dataset: str) -> bool:
-        """Two public datasets share no people, but own data may be a copy of anything."""
+        """Two benchmarks have different people, but own data could be a copy of anything."""
         ours, theirs = population(self.dataset), population(dataset)
         return ours == theirs or None in (ours, theirs)
 
 
 @dataclass(frozen=True)
 class Seen:
+    """The training subjects of a run, and of every run that it started from."""
+
     stages: tuple[Stage, ...] = ()  # the earliest first
 
     def among(self, dataset: str, labels: list[Label], held_out: bool = True) -> frozenset[str]:
@@ -48,7 +50,7 @@ class Seen:
         return frozenset(found)
 
     def then(self, config: Config, labels: list[Label], other_people: bool = False) -> "Seen":
-        """After more training on `labels`. `other_people`: their data only shares names with the earlier."""
+        """Add a stage that trains on `labels`. `other_people` says that they only share earlier names."""
         sample = labels[:: -(-len(labels) // _SAMPLED_WALKS)] if other_people else []
         dataset, subjects = config.split.dataset, subjects_of(labels)
         used = frozenset() if other_people else self.among(dataset, labels, held_out=False)
@@ -69,14 +71,14 @@ class Seen:
 
 
 def _held_out(candidates: frozenset[str], config: Config) -> list[str]:
-    """The same subjects whatever the run's seed."""
+    """Choose the validation subjects. They do not depend on the run's seed."""
     return sorted(shuffled(candidates, seed=-1)[: config.validation.subjects])
 
 
 def read_seen(text: str | None, config: Config, path: Path) -> Seen | None:
-    """From the metadata of the file at `path`.
+    """Read the record `text` from the metadata of the weights file at `path`.
 
-    Up to release 0.3.0 there was only the run's own split, and None is for such a run that has lost it.
+    Runs up to release 0.3.0 have no record, so their own split is used. None if that split has been lost.
     """
     if text is None:
         split = config.split
@@ -91,6 +93,6 @@ def read_seen(text: str | None, config: Config, path: Path) -> Seen | None:
 
 
 def names_of(subjects: Iterable[str], labels: list[Label]) -> list[str]:
-    """The names that `labels` have for these subject ids."""
+    """Turn subject ids back into the names that `labels` use."""
     wanted = frozenset(subjects)
     return sorted(name for name in {label.subject for label in labels} if subject_id(name) in wanted)

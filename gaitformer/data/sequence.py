@@ -1,4 +1,4 @@
-"""One walk: who it is, and its frames."""
+"""The basic types: a sequence (one walk), its label, and a record of something that was left out."""
 
 import re
 import unicodedata
@@ -22,26 +22,30 @@ Parts = tuple[str, ...]  # a path, a name for each folder
 
 
 class Label(NamedTuple):
+    """Who walks, in which condition and at which view. `path` is where the sequence lies in its source."""
+
     subject: str
     condition: str
     view: str
-    path: str = ""  # within the source
+    path: str = ""
 
     @property
     def key(self) -> str:
-        """Its name in a partition file. Conditions contain hyphens, so keys are compared and never split."""
+        """The sequence's name in a partition file. A condition may contain hyphens, so never split a key."""
         return "-".join(filter(None, self[:3]))
 
 
 @dataclass(frozen=True, slots=True)
 class Sequence:
+    """One walk's aligned frames."""
+
     label: Label
     frames: NDArray[np.uint8]  # [T, 64, 64], white on black
     frame_numbers: NDArray[np.int64]  # [T], rising from 0; a missing frame leaves a gap
 
 
 class Drop(NamedTuple):
-    """Something that was left out."""
+    """Something that was left out of the data, and why."""
 
     what: str  # frame, file, link, sequence or folder; with "spare" in front if no walk is lost with it
     reason: str
@@ -58,12 +62,12 @@ class Drop(NamedTuple):
 
 
 def clean_name(name: str) -> str:
-    """One spelling for a name that macOS stores decomposed, and a printable one for stray bytes."""
+    """Normalise a file name: compose the accents that macOS stores apart, and escape invalid bytes."""
     return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
 
 
 def subject_id(name: str) -> str:
-    """What makes two names the same subject. Spreadsheets turn 001 into 1, and have other spaces."""
+    """The form in which subject names are compared: 001 equals 1, and all white space is alike."""
     name = " ".join(clean_name(name).split())
     return (name.lstrip("0") or "0") if name.isdecimal() else name
 

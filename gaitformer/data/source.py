@@ -1,4 +1,4 @@
-"""A dataset as its owner holds it, read in parallel."""
+"""Opens a data set for training or evaluation: a store, or a source, which is a folder or an archive."""
 
 import hashlib
 from collections import deque
@@ -20,7 +20,7 @@ from gaitformer.data.description import dataset_named
 from gaitformer.data.labels import Labelling, Naming, Tree, label_tree
 from gaitformer.data.partitions import subjects_of
 from gaitformer.data.reading import Reading
-from gaitformer.data.scan import Found, describe_copies, links, scan, told_apart
+from gaitformer.data.scan import Found, describe_copies, scan, told_apart, without_links
 from gaitformer.data.sequence import SIZE, Drop, Label, Sequence, people
 from gaitformer.data.store import Store, is_store
 from gaitformer.data.walk_files import DamagedFile, File, NotAWalk
@@ -34,14 +34,14 @@ Result = TypeVar("Result")
 
 
 def default_workers() -> int:
-    """Decoding and resizing run outside Python's lock, but the rest does not, so more threads gain little."""
+    """One thread per core, up to 8. Only decoding and resizing release the GIL, so more gain little."""
     return min(8, cores())
 
 
 def in_order(
     work: Callable[[int], Result], indices: Iterable[int], workers: int
 ) -> Generator[Result, None, None]:
-    """`work` in threads, never far ahead of its reader."""
+    """Yield `work(index)` for each index in order, computed in threads that stay only a little ahead."""
     pool, opencv_threads = ThreadPoolExecutor(workers), cv2.getNumThreads()
     cv2.setNumThreads(1)  # its own threads would only spin against these
     ahead: deque[Future[Result]] = deque()
@@ -58,27 +58,26 @@ def in_order(
 
 
 def fingerprint(path: str, files: list[File]) -> str:
+    """A digest of a walk's file names, sizes and time stamps."""
     return hashlib.sha256(ascii((path, [file[:3] for file in files])).encode()).hexdigest()[:24]
 
 
 class Source:
+    """A folder or archive of walks: labelled when opened, read on demand, and used like a `Store`."""
+
     partition, split_given = None, False
 
     def __init__(
         self, path: Path, naming: Naming, archives: Archives, align: bool = False, clean: bool = True
     ) -> None:
         result = scan(path, archives, naming.subject_level)
-        twins = links(result.sequences)
-        for index, first in twins.items():
-            reason = f"a link to {result.sequences[first].path}"
-            result.drop("spare sequence", reason, result.sequences[index].parts)
-        walks = [found for index, found in enumerate(result.sequences) if index not in twins]
+        kept, links = without_links(result.sequences, [found.path for found in result.sequences])
+        walks = [result.sequences[index] for index in kept]
+        result.drops += links
         paths = told_apart([found.parts for found in walks], walks)
         tree = Tree(str(path), path.resolve().parts, paths, result.example())
-        labelling = (
-            label_tree(tree, naming, whole=True) if walks else Labelling(dataset_named(naming.dataset), [])
-        )
-        self.dataset, labels, _, note = labelling
+        nothing = Labelling(dataset_named(naming.dataset), [])
+        self.dataset, labels, _, note = label_tree(tree, naming, whole=True) if walks else nothing
         self.where, self.drops, self._options = str(path), result.drops, (align, clean)
         self.labels: list[Label] = []
         self._found: list[Found] = []
@@ -109,7 +108,7 @@ class Source:
         return fingerprint(self._found[index].path, self._found[index].files())
 
     def read_one(self, index: int, skip_damaged: bool = False) -> tuple[Reading, str]:
-        """A sequence, with its drops' paths within the source; and its fingerprint."""
+        """Return one sequence and its fingerprint. The paths of its drops are relative to the source."""
         found = self._found[index]
         files = found.files()
         try:
@@ -125,12 +124,12 @@ class Source:
         return reading._replace(drops=drops), fingerprint(found.path, files)
 
     def frames_of(self, index: int) -> tuple[Frames, NDArray[np.int64]]:
-        """With their numbers. There may be none."""
+        """One sequence's frames and frame numbers. Both may be empty."""
         reading, _ = self.read_one(index)
         return reading.frames, reading.numbers
 
     def read(self, indices: list[int]) -> list[Sequence]:
-        """Into memory, without those that have no frame."""
+        """Read these sequences into memory, leaving out those without a usable frame."""
         sequences, drops, frames = [], [], 0
         self._check_fits(sum(self._found[index].images for index in indices))
         with closing(in_order(self.read_one, indices, default_workers())) as readings:
@@ -152,7 +151,7 @@ class Source:
 
 
 def describe_drops(drops: list[Drop]) -> list[str]:
-    """A line for each reason, which names the first few."""
+    """Summarise what was left out: a line for each reason, with the first few paths."""
     groups: dict[tuple[str, str], list[Drop]] = {}
     for drop in drops:
         groups.setdefault((drop.what, drop.reason), []).append(drop)
@@ -161,9 +160,8 @@ def describe_drops(drops: list[Drop]) -> list[str]:
         count, named = sum(drop.number for drop in group), group[: 1 if what == "frame" else _NAMED]
         paths = ", ".join([drop.path for drop in named] + ["..."] * (len(group) > len(named)))
         lines.append(printable(f"  Left out {count:,} {what}{'s' * (count > 1)} ({reason}): {paths}"))
-    return lines[:_REASONS] + [f"  ... and for {len(lines) - _REASONS:,} more reasons"] * (
-        len(lines) > _REASONS
-    )
+    more = len(lines) - _REASONS
+    return [*lines[:_REASONS], f"  ... and for {more:,} more reasons"] if more > 0 else lines
 
 
 Data = Store | Source
@@ -196,10 +194,9 @@ def open_dataset(
 
 
 def load_sequences(data: Data, indices: list[int], wanted: frozenset[str], role: str) -> list[Sequence]:
+    """Read the sequences of the training or the test side, and say which `wanted` subjects are missing."""
     sequences = data.read(indices)
-    missing = sorted(
-        wanted - subjects_of(sequence.label for sequence in sequences), key=lambda x: (len(x), x)
-    )
+    missing = sorted(wanted - subjects_of(x.label for x in sequences), key=lambda x: (len(x), x))
     count = f"only {len(wanted) - len(missing):,} of the {len(wanted):,}" if missing else f"{len(wanted):,}"
     frames = sum(len(sequence.frames) for sequence in sequences)
     console.print(f"Read {count} {role} subjects: {len(sequences):,} sequences, {frames:,} frames.")

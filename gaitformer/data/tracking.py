@@ -1,4 +1,8 @@
-"""Follows the walker through the blobs of all frames, so that everything else can be removed."""
+"""Follows the walker through the blobs of all frames, so that clean-up can remove everything else.
+
+Figures are linked from frame to frame into tracks, and the heaviest track is the walker. The whole walk then
+decides which loose blobs belong to the walker, where one frame cannot tell.
+"""
 
 from math import hypot, log, sqrt
 from statistics import median
@@ -40,14 +44,14 @@ def find_walker(blobs: list[list[Blob]], shapes: list[Shape]) -> list[Figure | N
 
 
 def _distance(a: Figure, b: Figure) -> float:
-    """In heights, with a change of size counted in."""
+    """How unlike two figures are: the distance between them in body heights, plus their change in size."""
     across = a.box.left - b.box.left + (a.box.width - b.box.width) / 2
     moved = hypot(across, a.box.top - b.box.top) / max(a.box.height, b.box.height)
     return moved + 2 * abs(log(weight(a) / weight(b)))
 
 
 def _link(figures: list[list[Figure]]) -> list[Track]:
-    """Each figure continues the nearest track of about its size, or starts a new one."""
+    """Link figures into tracks. Each continues the nearest track of about its size, or starts a new one."""
     tracks: list[Track] = []
     ends: dict[int, int] = {}  # the last frame of each track that may go on
     for index, own in enumerate(figures):
@@ -69,7 +73,7 @@ def _link(figures: list[list[Figure]]) -> list[Track]:
 
 
 def _choose(figures: list[list[Figure]]) -> Track:
-    """The weightiest track, continued by those that are never seen together with it for long."""
+    """Take the heaviest track as the walker, and extend it with tracks that hardly overlap it in time."""
     if all(len(own) <= 1 for own in figures):
         return {index: own[0] for index, own in enumerate(figures) if own}
     first, *others = sorted(_link(figures), key=lambda track: -sum(weight(x) ** 2 for x in track.values()))
@@ -89,7 +93,7 @@ def _choose(figures: list[list[Figure]]) -> Track:
 
 
 def _add_glimpses(walker: Track, figures: list[list[Figure]], lowest: float) -> None:
-    """A low figure is the walker only where it touches the walker of the frame before or after."""
+    """Add low figures that touch the walker of the frame before or after, as when entering the picture."""
     for step in (1, -1):
         for index in range(len(figures))[::step]:
             if index not in walker and (beside := walker.get(index - step)):
@@ -101,7 +105,7 @@ def _add_glimpses(walker: Track, figures: list[list[Figure]], lowest: float) -> 
 
 
 def _without_flashes(walker: Track) -> Track:
-    """A background subtractor turns much of the picture white at its start, or when the light changes."""
+    """Drop frames in which much of the picture turned white, as when the light changes."""
     suspect = _FLASH * median(figure.area for figure in walker.values())
     return {
         index: figure
@@ -111,7 +115,7 @@ def _without_flashes(walker: Track) -> Track:
 
 
 def with_halves_joined(figures: list[list[Figure]]) -> list[list[Figure]]:
-    """A coat of the background's colour leaves two large figures, one above the other, in most frames."""
+    """Join two large figures that are one above the other in most frames: a body cut by its coat."""
     wholes = {}
     for index, own in enumerate(figures):
         if len(own) > 1 and own[0].box.gaps(own[1].box)[0] < 0 and 4 * weight(own[1]) >= weight(own[0]):
@@ -129,7 +133,7 @@ def _beside(figure: Figure, blobs: list[Blob]) -> list[Blob]:
 
 
 def without_clutter(walker: Track, blobs: list[list[Blob]], shape: Shape) -> Track:
-    """Drop loose parts that lie where something else is often seen, as when the walker passes a clock."""
+    """Drop loose blobs that lie where something else is often seen, such as a clock that is passed."""
     loose = {index: figure for index, figure in walker.items() if len(figure.blobs) > 1}
     if not loose:
         return walker
@@ -151,7 +155,7 @@ def around(walker: Track, index: int) -> list[Figure]:
 
 
 def with_far_feet(walker: Track, blobs: list[list[Blob]]) -> Track:
-    """Trousers of the background's colour leave a stout figure, under which a few blobs go along: shoes."""
+    """Add blobs that move along below a stout figure: the shoes, when the mask lacks the trousers."""
     figures = list(walker.values())
     lefts = [figure.box.left for figure in figures]
     travels = max(lefts) - min(lefts) > median(figure.box.height for figure in figures)
@@ -172,7 +176,7 @@ def _could_be_a_foot(blob: Blob, figure: Figure) -> bool:
 
 
 def of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
-    """The walker in one frame, with other loose parts if those give the height of the frames around."""
+    """Add or drop loose blobs in one frame, so that the walker is as tall as in the frames around it."""
     figure = walker[index]
     if len(blobs) == 1:
         return figure
@@ -183,7 +187,7 @@ def of_usual_height(walker: Track, index: int, blobs: list[Blob]) -> Figure:
 
 
 def _completed(figure: Figure, blobs: list[Blob], usual: float) -> Figure:
-    """Add what lies far above or below, as when a jacket has the colour of the background."""
+    """Add a figure far above or below, if that restores the usual height."""
     for other in gather(_beside(figure, blobs)):
         whole = figure_of([*figure.blobs, *other.blobs])
         in_line = other.box.gaps(figure.box)[0] < 0 and other.area >= SPECK / 2 * figure.area
@@ -193,7 +197,7 @@ def _completed(figure: Figure, blobs: list[Blob], usual: float) -> Figure:
 
 
 def _trimmed(figure: Figure, usual: float) -> Figure:
-    """Drop the loose parts that make it too tall, as a speck just overhead does."""
+    """Drop the loose blobs that make the figure too tall, such as a speck just above the head."""
     trimmed = figure
     while trimmed.box.height > _STEADY * usual:
         top, bottom = trimmed.box.top, trimmed.box.top + trimmed.box.height

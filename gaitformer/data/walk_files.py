@@ -1,4 +1,4 @@
-"""A file wherever it lies, in a folder or in an archive, and what its name says about it."""
+"""A `File` can be read alike from a folder and from an archive. Its name says whether it can hold masks."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from gaitformer.errors import InputError
 
 MAX_FILE_BYTES = 2**28
 
-# GREW's *_gei.png is no frame.
+# A file named *_gei.png is a gait energy image, the mean of the frames, and not a frame.
 _IMAGE = re.compile(r"(?<!_gei)\.(a?png|jpe?g|bmp|tiff?|p[bgp]m|webp|gif)$", re.IGNORECASE)
 _ARRAY = re.compile(r"\.(pkl|npy|npz)$", re.IGNORECASE)
 _VIDEO = re.compile(r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|ogv)$", re.IGNORECASE)
@@ -21,7 +21,7 @@ _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)$", re.
 
 
 class UnusableFile(InputError):
-    """Unlike other bad input, it says nothing about the files beside it. `reason` has no path in it."""
+    """One file cannot be used, but the files beside it may be. `reason` is the message without the path."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -29,11 +29,11 @@ class UnusableFile(InputError):
 
 
 class DamagedFile(UnusableFile):
-    """Empty, truncated or corrupt."""
+    """The file is empty, truncated or corrupt."""
 
 
 class NotAWalk(UnusableFile):
-    """A whole file that holds something other than masks, such as poses, embeddings or footage."""
+    """The file is intact, but holds something other than masks, such as poses, embeddings or footage."""
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def _read(path: str) -> bytes:
 
 
 def list_files(folder: Path, wanted: Callable[[str], bool]) -> list[File]:
-    """A link that leads nowhere is listed as an empty file."""
+    """List the files whose names are `wanted`. A broken link is listed as an empty file."""
     with os.scandir(folder) as listing:
         entries = [
             entry for entry in listing if wanted(entry.name) and not (is_stray(entry.name) or entry.is_dir())
@@ -79,7 +79,7 @@ def check_size(name: str, size: int) -> None:
 
 
 def is_stray(name: str) -> bool:
-    """What file managers and archivers leave behind."""
+    """Whether this is litter from a file manager or an archiver, such as .DS_Store."""
     return name.startswith((".", "__MACOSX", "@eaDir")) or name.lower() in ("thumbs.db", "desktop.ini")
 
 
@@ -105,5 +105,6 @@ def is_data(name: str) -> bool:
 
 
 def archive_stem(name: str) -> str | None:
+    """An archive's name without its suffix. None if the name is not an archive's."""
     match = _ARCHIVE.search(name)
     return name[: match.start()] if match else None

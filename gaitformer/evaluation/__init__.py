@@ -1,1 +1,1 @@
-"""Embedding, distances, the protocols and their reports."""
+"""From embeddings to results: distances, protocols, and their tables and files."""

@@ -1,4 +1,4 @@
-"""An embeddings file: a .npz with `embeddings` [N, parts, dim] and arrays of labels, and no pickles."""
+"""Reads and writes embeddings files: a .npz with `embeddings` [N, parts, dim] and arrays of labels."""
 
 import zipfile
 import zlib
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gaitformer.data.sequence import Label, clean_name
-from gaitformer.errors import InputError
+from gaitformer.errors import InputError, check_format
 from gaitformer.outputs import EMBEDDINGS, PathLike, writing
 
 FORMAT_VERSION = 1
@@ -21,14 +21,14 @@ _DIGITS = {"conditions": 2, "views": 3}  # as in OU-MVLP, for labels that were s
 
 
 class Embeddings(NamedTuple):
-    values: Tensor
+    """Embeddings with their labels, and a record of how they were made."""
+
+    values: Tensor  # [N, parts, dim]
     labels: list[Label]
     sampling: str
-    weights: str = ""  # the digest of the model that made them, if that is known
-    frames: list[int] | None = None  # of each sequence, before sampling
-    trained_on: list[str] | None = (
-        None  # those of its subjects that the model was trained on, if that is known
-    )
+    weights: str = ""  # the digest of the model that made them, if known
+    frames: list[int] | None = None  # each sequence's length before sampling, if known
+    trained_on: list[str] | None = None  # the subjects in `labels` that the model was trained on, if known
 
     def rows(self, indices: list[int]) -> "Embeddings":
         if indices == list(range(len(self.labels))):
@@ -41,29 +41,20 @@ class Embeddings(NamedTuple):
 
 
 def write_embeddings(path: PathLike, embeddings: Embeddings) -> None:
-    arrays: dict[str, Any] = dict(
-        zip(_FIELDS, map(np.array, zip(*embeddings.labels, strict=True)), strict=True)
-    )
-    arrays |= {
-        "sampling": embeddings.sampling,
-        "weights": embeddings.weights,
-        "format_version": FORMAT_VERSION,
-    }
+    arrays: dict[str, Any] = dict(zip(_FIELDS, zip(*embeddings.labels, strict=True), strict=True))
+    arrays |= {"sampling": embeddings.sampling, "weights": embeddings.weights}
     if embeddings.frames is not None:
         arrays["frames"] = np.array(embeddings.frames)
     if embeddings.trained_on is not None:
         arrays["trained_on"] = np.array(embeddings.trained_on, dtype=str)
     with writing(path, EMBEDDINGS) as file:
-        np.savez(file, embeddings=embeddings.values.numpy(), **arrays)
+        np.savez(file, embeddings=embeddings.values.numpy(), format_version=FORMAT_VERSION, **arrays)
 
 
 def read_embeddings(path: Path) -> Embeddings:
-    """From any model: `embeddings` may be [N, dim], and only `subjects` must come with it."""
+    """Read any model's embeddings file. It needs only `embeddings`, perhaps [N, dim], and `subjects`."""
     arrays = _load(path)
-    if (version := str(arrays.get("format_version", FORMAT_VERSION))) != str(FORMAT_VERSION):
-        raise InputError(
-            f"{path} has format {version}, and this release reads format {FORMAT_VERSION}: upgrade"
-        )
+    check_format(path, arrays.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     if missing := {"embeddings", "subjects"} - arrays.keys():
         raise InputError(f"{path} has no array {min(missing)!r}; expected embeddings, {', '.join(_FIELDS)}")
     values = arrays["embeddings"]
@@ -98,11 +89,10 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             return {name: file[name] for name in ("embeddings", *_FIELDS, *_EXTRAS) if name in file}
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise InputError(
-                f"{path} holds Python objects; save its labels with np.array(names, dtype=str)"
-            ) from None
+    except ValueError as error:  # numpy raises it for an array of objects, and for a damaged header
+        advice = "save its labels with np.array(names, dtype=str)"
+        raise InputError(f"{path} holds Python objects, or is damaged ({error}); {advice}") from None
+    except (EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is truncated, corrupt or not a .npz file ({error})") from None
 
 

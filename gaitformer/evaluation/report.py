@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gaitformer.errors import InputError
+from gaitformer.errors import InputError, check_format
 from gaitformer.outputs import Kind, PathLike, csv_bytes, write_output
 
 FORMAT_VERSION = 1
@@ -60,8 +60,7 @@ def read_results(path: Path) -> dict[str, Any]:
         version = content["format_version"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(f"{path} is damaged, or of another kind; {expected}") from None
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}: upgrade")
+    check_format(path, version, FORMAT_VERSION)
     return content
 
 

@@ -1,1 +1,1 @@
-"""Using a trained model: embedding, identification and export."""
+"""Using a trained run: embedding, evaluating, identifying and exporting."""

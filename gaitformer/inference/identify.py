@@ -1,4 +1,7 @@
-"""Ranks a gallery's people for each probe. A person's distance is that of their nearest sequence."""
+"""Ranks a gallery's people for each probe, and decides by a calibrated threshold whether one is a match.
+
+A person's distance from a probe is that of their nearest gallery sequence.
+"""
 
 import math
 from collections.abc import Iterator
@@ -28,24 +31,26 @@ _BLOCK = 2**20  # distances at a time
 
 
 class Origin(NamedTuple):
-    """What made an embedding."""
+    """The weights and the sampling that made an embedding."""
 
     weights: str
     sampling: str
 
 
 class Threshold(NamedTuple):
+    """A distance below which two sequences count as one person, with its measured error rates."""
+
     distance: float
     far: float  # percent of the pairs of two people that it accepted
     frr: float  # percent of the pairs of one person that it rejected
 
     def stranger_bound(self, gallery_sequences: int) -> float:
-        """At most this percent of strangers match someone, if they are like the people it was measured on."""
+        """The most strangers, in percent, that would match someone in a gallery of this size."""
         return min(100, self.far * gallery_sequences)
 
 
 def check_origin(name: object, weights: object, sampling: object, own: Origin, remedy: str) -> None:
-    """Distances mean nothing between other weights, and shift with the sampling."""
+    """Refuse a file that was made by other weights or another sampling: its distances would not compare."""
     if not weights:
         raise InputError(f"{name} does not record which weights made it; {remedy}")
     if weights != own.weights:
@@ -59,7 +64,7 @@ def check_origin(name: object, weights: object, sampling: object, own: Origin, r
 
 
 def read_thresholds(path: Path, own: Origin, seen: Seen | None, far: float | None) -> list[Threshold]:
-    """Those for the false-accept rate `far`, or all, the loosest first."""
+    """Read a calibration's thresholds, the loosest first. With `far`, only the one for that rate."""
     results, remedy = read_results(path), "write it again with `gaitformer eval RUN --json`"
     check_origin(path, results.get("weights"), results.get("sampling"), own, remedy)
     if seen:
@@ -80,7 +85,7 @@ def read_thresholds(path: Path, own: Origin, seen: Seen | None, far: float | Non
 
 
 def _check_unseen(path: Path, results: dict[str, Any], seen: Seen, remedy: str) -> None:
-    """Training subjects are easier than others. `score` cannot leave them out if its file names none."""
+    """Refuse a calibration that includes training subjects, since they make the error rates too low."""
     names = results.get("unchecked_subjects")
     labels = [Label(str(name), "", "") for name in names] if isinstance(names, list) else []
     if shared := names_of(seen.among(str(results.get("protocol")), labels), labels):
@@ -91,13 +96,15 @@ def _check_unseen(path: Path, results: dict[str, Any], seen: Seen, remedy: str) 
 
 
 def choose_threshold(thresholds: list[Threshold], gallery_sequences: int) -> Threshold | None:
-    """The loosest that keeps strangers out of a gallery of this size, if any does."""
+    """The loosest threshold that keeps strangers out of a gallery of this size. None if none does."""
     safe = [x for x in thresholds if x.stranger_bound(gallery_sequences) <= MAX_STRANGER_PERCENT]
     return safe[0] if safe else None
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One person in the ranking for a probe."""
+
     subject: str
     distance: float
     nearest: str  # the path of that person's nearest sequence
@@ -106,6 +113,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Answer:
+    """The result for one probe. `verdict` is "match", "no match" or "ranked only"."""
+
     probe: str
     too_short: bool
     verdict: str
@@ -115,7 +124,7 @@ class Answer:
 
 
 def too_short(embeddings: Embeddings, period: int) -> list[bool]:
-    """A step is half a gait cycle."""
+    """For each sequence, whether it is shorter than one step, which is half a gait cycle."""
     return [2 * count < period for count in embeddings.frames or [period] * len(embeddings.labels)]
 
 
@@ -156,7 +165,7 @@ def rank_people(
 
 
 def _nearest(rows: Tensor, people: Tensor, top: int) -> Iterator[list[tuple[float, int]]]:
-    """For each row, the `top` people's least distances, each with its column."""
+    """For each row of distances, yield the `top` nearest people as (distance, gallery index) pairs."""
     count, owners = int(people.max()) + 1, people.expand_as(rows)
     least = rows.new_full((len(rows), count), torch.inf).scatter_reduce_(1, owners, rows, "amin")
     columns = torch.arange(len(people), device=rows.device).where(
@@ -169,6 +178,8 @@ def _nearest(rows: Tensor, people: Tensor, top: int) -> Iterator[list[tuple[floa
 
 
 class Identification(NamedTuple):
+    """The result of `identify`. It prints as the command's table."""
+
     answers: list[Answer]  # in the probes' order
     threshold: Threshold | None
     people: list[str]  # of the gallery

@@ -1,4 +1,4 @@
-"""Figure 6: t-SNE of a few people's sequences, by the distance that retrieval uses."""
+"""Plots of saved results: t-SNE of embeddings (Figure 6), and rank-1 for each pair of views."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ _MARKERS = "o^s"
 
 
 def tsne(paths: list[Path], people: int, seed: int) -> Figure:
-    """A panel for each file, of the same people, whom `seed` draws."""
+    """Draw a panel for each embeddings file. All show the same people, whom `seed` chooses."""
     if not 2 <= people <= MAX_PEOPLE or seed >= 2**32:
         raise InputError(f"--people must be from 2 to {MAX_PEOPLE}, and --seed below 2^32")
     from sklearn.manifold import TSNE  # it is slow to import, and only this plot needs it
@@ -65,6 +65,7 @@ def _read_grids(path: Path) -> dict[str, ViewGrid]:
 
 
 def views(path: Path) -> Figure:
+    """Draw a heat map for each probe set in the JSON of `eval` or `score`."""
     grids = _read_grids(path)
     names = sorted({x for grid in grids.values() for view, row in grid.cells.items() for x in (view, *row)})
     side = 1.6 + 0.32 * len(names)

@@ -20,7 +20,7 @@ def cosine_similarity(features: Tensor) -> Tensor:
 
 
 def similarity(inside: Inside) -> Figure:
-    """Figures 4 and 5. The silhouettes carry the last map's first row."""
+    """Figures 4 and 5: the cosine between all pairs of frames, and below it each frame's to the first."""
     named = {
         "Backbone": inside.features,
         "With positions": inside.positioned,
@@ -61,7 +61,7 @@ def similarity(inside: Inside) -> Figure:
 
 
 def decomposition(inside: Inside) -> Figure:
-    """The channels that vary most, each from another part."""
+    """Draw the trend and the seasonal part of the three channels, in different parts, that vary most."""
     if inside.trend is None or inside.seasonal is None:
         raise InputError("this model has no trend or seasonal part: that needs model.temporal tam")
     spreads, channels = inside.seasonal.square().mean(dim=1).max(dim=1)
@@ -83,7 +83,7 @@ def decomposition(inside: Inside) -> Figure:
 
 
 def attention(inside: Inside) -> Figure:
-    """A row for each block, and a column for each stream."""
+    """Draw the attention weights, with a row for each block and a column for each stream."""
     if inside.attention is None:
         raise InputError("this model does not attend: that needs model.temporal tam or decoder")
     blocks, streams, parts, steps = inside.attention.shape

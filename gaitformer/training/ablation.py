@@ -31,7 +31,7 @@ from gaitformer.console import console, duration, exit_status, track
 from gaitformer.data.description import dataset_named
 from gaitformer.data.source import Data, default_workers, in_order, open_dataset
 from gaitformer.devices import pick_device
-from gaitformer.errors import GaitFormerError, InputError, Stopped
+from gaitformer.errors import GaitFormerError, InputError, Stopped, check_format
 from gaitformer.evaluation.report import Report, format_columns, format_score, read_results
 from gaitformer.inference.evaluate import evaluate
 from gaitformer.outputs import (
@@ -205,8 +205,7 @@ def _check_same(folder: Path, config: Config, data: DataDigest) -> None:
     advice = "remove that folder, or choose another --out"
     try:
         saved = json.loads((folder / _RECORD).read_bytes())
-        if saved["format_version"] != FORMAT_VERSION:
-            raise InputError(f"{folder} has format {saved['format_version']!r}: upgrade")
+        check_format(folder, saved["format_version"], FORMAT_VERSION)
         before = parse_config(saved["config"], folder / _RECORD)
         same_data = saved["frames"] == data.whole if "frames" in saved else saved["data"] == data.sample
     except (FileNotFoundError, json.JSONDecodeError, KeyError, TypeError):
