@@ -43,7 +43,6 @@ from gaitformer.data.walkers import draw_person, film, render_walk
 from gaitformer.devices import DTYPES, full_precision, repeatable
 from gaitformer.errors import GaitFormerError
 from gaitformer.evaluation.distances import Comparisons
-from gaitformer.evaluation.retrieval import Search, match_ranks
 from gaitformer.inference.embedding import MAX_ERRORS
 from gaitformer.training.agreement import ERROR_FLOORS, Results, compare
 from gaitformer.training.step import Stepper
@@ -239,9 +238,9 @@ def _ranking(probes: int, gallery: int) -> list[Row]:
     embeddings = torch.randn(probes + gallery, 2, 16, generator=torch.Generator().manual_seed(0))
     embeddings[:probes] = embeddings[-probes:] + 0.01 * embeddings[:probes]
     labels = [Label(str(index), "", "") for index in (*range(gallery - probes, gallery), *range(gallery))]
-    search = Search(list(range(probes)), list(range(probes, len(labels))), "")
+    search = list(range(probes)), list(range(probes, len(labels)))
     before, start = _memory_mib("VmRSS"), time.perf_counter()
-    if list(match_ranks(Comparisons(embeddings, labels, torch.device("cpu")), search)) != [[1]] * probes:
+    if Comparisons(embeddings, labels, torch.device("cpu")).match_ranks(*search) != [[1]] * probes:
         raise GaitFormerError("the ranking is wrong, so it is not timed")
     ranking = _row(f"Ranking {probes:,} probes against {gallery:,}", time.perf_counter() - start, "s")
     return [ranking | {"Memory, MiB": _memory_mib("VmHWM") - before}]

@@ -32,7 +32,8 @@ CORRIDOR = merge(
 @pytest.fixture(autouse=True)
 def forget(monkeypatch, tmp_path):
     """Gives the function that unregisters the test's data sets, as a new process would have it."""
-    built_in = {name: registry.lookup("dataset", name) for name in registry.names("dataset")}
+    known = {name: registry.lookup("dataset", name) for name in registry.names("dataset")}
+    built_in = {name: x for name, x in known.items() if x.__module__.startswith("gaitformer.")}
 
     def reset():
         monkeypatch.setitem(registry._parts, "dataset", dict(built_in))
