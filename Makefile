@@ -44,6 +44,7 @@ test-lowest: $(LOWEST)/.installed
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/pip install --quiet --no-deps "timm==1.0.*"  # a model that others wrote, for the tests of fuse
 	touch $@
 
 $(VENV)/triton-3.6/.installed: $(READY)

@@ -4,64 +4,62 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gaitformer.data.description import Dataset
-    from gaitformer.data.prepare import prepare
-    from gaitformer.data.reading import read_sequence
-    from gaitformer.evaluation.complexity import complexity
-    from gaitformer.evaluation.cross_view import CrossView
-    from gaitformer.evaluation.protocols import Retrieval
-    from gaitformer.evaluation.scoring import score
-    from gaitformer.inference.evaluate import evaluate
-    from gaitformer.inference.recognizer import load
-    from gaitformer.models.build import build_model
-    from gaitformer.models.embedder import Embedder
-    from gaitformer.models.tpa import TPA
-    from gaitformer.plots.plot import plot
-    from gaitformer.registry import register
-    from gaitformer.training.ablation import ablate
-    from gaitformer.training.demo import demo
+    from gaitformer.data.description import Dataset as Dataset
+    from gaitformer.data.prepare import prepare as prepare
+    from gaitformer.data.reading import read_sequence as read_sequence
+    from gaitformer.data.sampling import BatchSampler as BatchSampler
+    from gaitformer.evaluation.complexity import complexity as complexity
+    from gaitformer.evaluation.cross_view import CrossView as CrossView
+    from gaitformer.evaluation.protocols import Retrieval as Retrieval
+    from gaitformer.evaluation.scoring import score as score
+    from gaitformer.fusion.embedder import Embedder as Embedder
+    from gaitformer.fusion.report import explain as explain
+    from gaitformer.fusion.transform import TPA as TPA
+    from gaitformer.fusion.transform import fold as fold
+    from gaitformer.fusion.transform import fuse as fuse
+    from gaitformer.inference.evaluate import evaluate as evaluate
+    from gaitformer.inference.recognizer import load as load
+    from gaitformer.models.heads import Head as Head
+    from gaitformer.models.layers import Steps as Steps
+    from gaitformer.plots.plot import plot as plot
+    from gaitformer.registry import register as register
+    from gaitformer.runs import build_model as build_model
+    from gaitformer.training.ablation import ablate as ablate
+    from gaitformer.training.api import train as train
+    from gaitformer.training.demo import demo as demo
 
-__all__ = [
-    "TPA",
-    "CrossView",
-    "Dataset",
-    "Embedder",
-    "Retrieval",
-    "ablate",
-    "build_model",
-    "complexity",
-    "demo",
-    "evaluate",
-    "load",
-    "plot",
-    "prepare",
-    "read_sequence",
-    "register",
-    "score",
-]
+__version__ = "0.4.0"
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {
-    "CrossView": "gaitformer.evaluation.cross_view",
-    "Dataset": "gaitformer.data.description",
-    "Retrieval": "gaitformer.evaluation.protocols",
-    "ablate": "gaitformer.training.ablation",
-    "complexity": "gaitformer.evaluation.complexity",
-    "demo": "gaitformer.training.demo",
-    "evaluate": "gaitformer.inference.evaluate",
-    "plot": "gaitformer.plots.plot",
-    "prepare": "gaitformer.data.prepare",
-    "score": "gaitformer.evaluation.scoring",
-    "register": "gaitformer.registry",
-    "TPA": "gaitformer.models.tpa",
-    "Embedder": "gaitformer.models.embedder",
-    "build_model": "gaitformer.models.build",
-    "load": "gaitformer.inference.recognizer",
-    "read_sequence": "gaitformer.data.reading",
+    "Dataset": "data.description",
+    "prepare": "data.prepare",
+    "read_sequence": "data.reading",
+    "BatchSampler": "data.sampling",
+    "complexity": "evaluation.complexity",
+    "CrossView": "evaluation.cross_view",
+    "Retrieval": "evaluation.protocols",
+    "score": "evaluation.scoring",
+    "Embedder": "fusion.embedder",
+    "explain": "fusion.report",
+    "TPA": "fusion.transform",
+    "fold": "fusion.transform",
+    "fuse": "fusion.transform",
+    "evaluate": "inference.evaluate",
+    "load": "inference.recognizer",
+    "Head": "models.heads",
+    "Steps": "models.layers",
+    "plot": "plots.plot",
+    "register": "registry",
+    "build_model": "runs",
+    "ablate": "training.ablation",
+    "train": "training.api",
+    "demo": "training.demo",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'gaitformer' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    return getattr(import_module(f"gaitformer.{_MODULES[name]}"), name)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from itertools import product
+from typing import Any, ClassVar, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -16,7 +17,11 @@ Item = TypeVar("Item")
 
 
 class _PlainConsole(Console):
+    listeners: ClassVar[list[Callable[..., None]]] = []  # each gets a copy of the text that is printed
+
     def print(self, *objects: Any, **options: Any) -> None:
+        for listener, text in product(self.listeners, [x for x in objects if isinstance(x, str)]):
+            listener(text)
         super().print(*(printable_lines(x) if isinstance(x, str) else x for x in objects), **options)
 
 

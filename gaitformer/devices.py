@@ -1,4 +1,4 @@
-"""Chooses the device and the precision, and says which path runs."""
+"""Chooses the device, the precision, and algorithms that repeat exactly."""
 
 import os
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.utils import deterministic
 
-from gait_kernels import describe_backend, uses_triton
-from gaitformer.config.model import ModelConfig
+from gait_kernels import uses_triton
 from gaitformer.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -94,13 +93,6 @@ def repeatable(wanted: bool, device: torch.device, fused: bool) -> Iterator[None
             torch.use_deterministic_algorithms(True)
             stack.callback(torch.use_deterministic_algorithms, False)
         yield
-
-
-def describe_path(fused: bool, device: torch.device, precision: str, model: ModelConfig) -> str:
-    path = f"fused, {describe_backend(device)}" if fused else "reference, plain PyTorch"
-    if fused and not model.has_fused_operations:
-        path = f"plain PyTorch, since no fused operation applies to {model.title} without TPA"
-    return f"Path: {path}. Device: {describe_device(device)}, {precision}."
 
 
 def describe_device(device: torch.device) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class GaitFormerError(Exception):
@@ -12,6 +13,16 @@ class GaitFormerError(Exception):
 
 class InputError(GaitFormerError, ValueError):
     """A setting, file or folder cannot be used."""
+
+
+class UnknownSetting(InputError):
+    def __init__(self, name: str, hint: str) -> None:
+        super().__init__(f"unknown setting {name!r}; {hint}")
+        self.name = name
+
+
+class Disagreement(GaitFormerError):
+    """A faster way to compute something does not give the plain way's result."""
 
 
 class TrainingError(GaitFormerError, RuntimeError):
@@ -60,3 +71,10 @@ def is_out_of_memory(error: BaseException) -> bool:
         or isinstance(error, MemoryError)
         or "DefaultCPUAllocator" in str(error)
     )
+
+
+def check_exists(*paths: Path | None) -> None:
+    """Commands call this before they import torch, which takes seconds. None is an unused option."""
+    for path in paths:
+        if path and not path.exists():
+            raise InputError(f"{path} does not exist")

@@ -30,7 +30,7 @@ KINDS = {
     "head": Kind("gaitformer.models.heads", "channels parts classes"),
     "loss": Kind("gaitformer.training.losses", "parts dim classes embeddings labels features classifier"),
     "augment": Kind("gaitformer.data.augment", "frames rng"),
-    "sampler": Kind("gaitformer.data.sampling", "frames period"),
+    "sampler": Kind("gaitformer.data.sampling", "sequences batch period"),
     "optimizer": Kind("gaitformer.training.optimizers", "model params lr"),
     "schedule": Kind("gaitformer.training.optimizers", "step steps lr"),
     "dataset": Kind("gaitformer.datasets"),
@@ -134,18 +134,29 @@ def arguments(thing: Any) -> dict[str, inspect.Parameter]:
     return (arguments(thing.__base__) if passes_on and thing.__base__ is not object else {}) | named
 
 
+def documented(thing: Any) -> dict[str, str]:
+    """What the `Args:` of its docstring, and of its base classes', say of each argument."""
+    docs = "\n".join(x.__doc__ or "" for x in reversed(getattr(thing, "__mro__", [thing])))
+    return dict(re.findall(r"^ +(\w+): (.+)$", docs, re.MULTILINE))
+
+
+@cache
 def settings_of(thing: Any, given: str = "") -> dict[str, Setting]:
-    """The arguments that a config can set, with their lines of the docstring's `Args:`.
+    """The arguments that a config can set.
 
     They are numbers, text, truth values and lists of those. A config can never name code to import.
     """
-    docs = "\n".join(x.__doc__ or "" for x in reversed(getattr(thing, "__mro__", [thing])))
-    helps, settings = dict(re.findall(r"^ +(\w+): (.+)$", docs, re.MULTILINE)), {}
+    helps, settings = documented(thing), {}
     for name, x in arguments(thing).items():
         kind = x.annotation if x.annotation is not x.empty else type(x.default)
         if name not in given.split() and kind is not NoneType and _is_plain(kind):
             settings[name] = Setting(kind, x.default, helps.get(name, ""))
     return settings
+
+
+def _wants_tuple(argument: inspect.Parameter, value: Any) -> bool:
+    declared = type(argument.default), argument.annotation, get_origin(argument.annotation)
+    return isinstance(value, list) and tuple in declared
 
 
 def _is_plain(kind: Any) -> bool:
@@ -154,13 +165,10 @@ def _is_plain(kind: Any) -> bool:
     return get_origin(kind) is Literal or kind in (bool, int, float, str, list, tuple, NoneType, ...)
 
 
-def call(function: Callable[..., Any], *first: Any, **offered: Any) -> Any:
-    """Call a part, or a method of one, with those of `offered` that it asks for by name."""
-    return function(*first, **{name: offered[name] for name in offered if asks_for(function, name)})
-
-
-def asks_for(function: Any, name: str) -> bool:
-    return name in arguments(getattr(function, "func", function))
+def asked_for(built: Any) -> set[str]:
+    """The names of the arguments that a built part takes when it is called."""
+    function = built.func if isinstance(built, partial) else getattr(built, "forward", built)
+    return set(inspect.signature(function).parameters)
 
 
 @dataclass(frozen=True)
@@ -181,5 +189,7 @@ class Part:
 
     def build(self, **given: Any) -> Any:
         """An instance of a class, or a function with these arguments filled in."""
-        values = {name: x for name, x in given.items() if asks_for(self.thing, name)} | self.values
+        named = arguments(self.thing)
+        values = {name: x for name, x in given.items() if name in named} | self.values
+        values |= {name: tuple(x) for name, x in self.values.items() if _wants_tuple(named[name], x)}
         return self.thing(**values) if inspect.isclass(self.thing) else partial(self.thing, **values)

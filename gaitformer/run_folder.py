@@ -6,6 +6,7 @@ from pathlib import Path
 from gaitformer.errors import InputError
 
 CONFIG, PARTITION, LOGS = "config.yaml", "partition.json", "logs"
+TEXT_LOG, TRACE = "log.txt", "trace.json"
 WEIGHTS, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 
 

@@ -1,4 +1,4 @@
-"""A run folder: its settings, its model, what resuming needs, and TensorBoard's logs."""
+"""A run folder: its settings, its model, what resuming needs, and its logs."""
 
 import hashlib
 import json
@@ -10,14 +10,17 @@ from gaitformer.config.schema import Config
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen, read_seen
 from gaitformer.errors import InputError
-from gaitformer.models.base import GaitModel
-from gaitformer.models.build import new_model
+from gaitformer.fusion.transform import fuse
+from gaitformer.models.model import GaitModel
 from gaitformer.outputs import write_atomically
 from gaitformer.run_folder import CONFIG, PARTITION, WEIGHTS, check_run
 from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
 
 FORMAT_VERSION = "1"  # of the folder but for its checkpoint; it is kept in the weights' metadata
 TRAINED_ON = "trained_on"  # in the metadata of the weights and of the checkpoint
+# Settings that the digest of the weights knows by a tensor's shape, or lists one by one
+_COVERED = {"stages", "stem_stride", "local_bands", "heads", "blocks", "ffn_width", "tokens", "components"}
+_COVERED |= {"position", "embedding_dim"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Run:
     step: int
     validation: float | None  # the rank-1 for which these weights were kept
     seen: Seen | None
+    folder: Path
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
 
 def partition_bytes(partition: Partition) -> bytes:
@@ -59,12 +66,38 @@ def _validation(metadata: dict[str, str]) -> float | None:
     return float(metadata["validation"]) if "validation" in metadata else None
 
 
+def build_model(config: str | Path | Config, fused: bool = False) -> GaitModel:
+    """A freshly initialised model, classifier included.
+
+    Args:
+        config: A preset's name, or a YAML file such as a run's config.yaml.
+        fused: Apply `fuse`. The state dict is the same.
+
+    Example:
+        embeddings = gaitformer.build_model("casiab").eval()(frames)  # [N, T, 64, 44] -> [N, 31, 256]
+    """
+    model = GaitModel((config if isinstance(config, Config) else load_config(config)).model)
+    return fuse(model) if fused else model
+
+
 def weights_digest(model: GaitModel) -> str:
     """Names what a model computes, on any path or device. Stored files hold it, so it must never change."""
-    config = model.config
-    unseen = [config.architecture, config.temporal_module, config.position_encoding, config.period]
-    unseen += [config.heads, config.stem_stride, config.bands, config.stage_bands]  # no tensor shows these
-    digest = hashlib.sha256(json.dumps(unseen).encode())
+    config, parts = model.config, model.config.parts
+    values = config.values["backbone"] | config.values["temporal"]
+    stages = values.get("stages")
+    stage_bands = values.get("local_bands") or ([1] * (len(stages) - 1) if isinstance(stages, list) else [])
+    heads = values.get("heads") or int(config.unused.get("heads", 8))
+    position = getattr(model.temporal, "position", "none")
+    # The settings that no tensor's shape shows. Those of other parts follow, where they are not the default.
+    unseen = [config.architecture, parts["temporal"].name, position, config.period, heads]
+    unseen += [values.get("stem_stride"), config.bands, stage_bands]
+    unseen += [[slot, name] for slot, name in config.replaced.items() if slot != "temporal"]
+    for slot, part in parts.items():
+        defaults = json.loads(json.dumps({name: x.default for name, x in part.settings.items()}, default=str))
+        unseen += [
+            [slot, *x] for x in sorted(part.values.items()) if x[0] not in _COVERED and x[1] != defaults[x[0]]
+        ]
+    digest = hashlib.sha256(json.dumps(unseen, default=str).encode())
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(name.encode() + tensor.cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
@@ -75,9 +108,9 @@ def load_run(folder: Path, fused: bool = False) -> Run:
     check_run(folder)
     weights, metadata = read_tensors(folder / WEIGHTS, FORMAT_VERSION)
     config = load_config(folder / CONFIG)
-    model = new_model(config.model, fused)
+    model = build_model(config, fused)
     if misfit := first_misfit(model.state_dict(), weights):
         raise InputError(f"{folder}: {WEIGHTS} does not fit the model in {CONFIG}, at {misfit!r}")
     model.load_state_dict(weights)
     seen = read_seen(metadata.get(TRAINED_ON), config, folder / WEIGHTS)
-    return Run(config, model.eval(), int(metadata["step"]), _validation(metadata), seen)
+    return Run(config, model.eval(), int(metadata["step"]), _validation(metadata), seen, folder)

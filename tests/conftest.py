@@ -40,6 +40,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker("triton_kernels")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def sources_compared():
+    """`fuse` compares its patterns with their sources once. That must not happen while a test breaks one."""
+    from gaitformer.config.model import ModelConfig
+    from gaitformer.fusion.transform import fuse
+    from gaitformer.models.model import GaitModel
+
+    fuse(GaitModel(ModelConfig(values={"backbone": {"stages": [[8]]}, "temporal": {"blocks": 1}})))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -81,11 +91,11 @@ def walkers(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_run(tmp_path_factory, walkers):
     """Trained for a few steps on walkers 001 to 004. Do not change it."""
-    from gaitformer.training.loop import Job, train
+    from gaitformer.training.loop import Job, run_job
     from tests.helpers import read_subjects, tiny_config
 
     out = tmp_path_factory.mktemp("tiny") / "run"
-    train(tiny_config(steps=12), read_subjects(walkers, "1-4"), Job(out, False, torch.device("cpu")))
+    run_job(tiny_config(steps=12), read_subjects(walkers, "1-4"), Job(out, False, torch.device("cpu")))
     return out
 
 

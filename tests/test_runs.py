@@ -6,14 +6,14 @@ from safetensors.torch import save_file
 
 from gaitformer.config.files import dump_config
 from gaitformer.errors import InputError
-from gaitformer.models.gaitformer import GaitFormer
-from gaitformer.runs import load_run, save_config, save_weights
+from gaitformer.fusion.transform import is_fused
+from gaitformer.runs import build_model, load_run, save_config, save_weights
 from tests.helpers import tiny_config
 
 
 @pytest.fixture
 def model(tmp_path):
-    model = GaitFormer(tiny_config().model)
+    model = build_model(tiny_config())
     save_config(tmp_path, tiny_config())
     save_weights(tmp_path, model, 3)
     return model
@@ -22,7 +22,7 @@ def model(tmp_path):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_run_loads_on_either_path(tmp_path, model, fused):
     run = load_run(tmp_path, fused)
-    assert (run.config, run.step, run.model.fused, run.model.training) == (tiny_config(), 3, fused, False)
+    assert (run.config, run.step, is_fused(run.model), run.model.training) == (tiny_config(), 3, fused, False)
     torch.testing.assert_close(run.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 

@@ -14,6 +14,7 @@ import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive, whole
 from gaitformer.console import console
+from gaitformer.errors import check_exists
 from gaitformer.training.ablation_grids import grid_names
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    options.check_exists(args.data, args.partition)
+    check_exists(args.data, args.partition)
     shared = {
         x: getattr(args, x) for x in ("data", "out", "seeds", "jobs", "subject_level", "fused", "device")
     }

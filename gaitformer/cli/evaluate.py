@@ -11,6 +11,7 @@ from pathlib import Path
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.console import console
+from gaitformer.errors import check_exists
 from gaitformer.outputs import SCORES_CSV, SCORES_JSON, check_outputs
 from gaitformer.run_folder import check_run
 
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     check_run(args.run)
-    options.check_exists(args.data, args.partition)
+    check_exists(args.data, args.partition)
     check_outputs({SCORES_JSON: args.json, SCORES_CSV: args.csv}, [args.data, args.partition])
     if report := gaitformer.evaluate(
         **options.keywords(args)

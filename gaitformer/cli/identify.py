@@ -14,7 +14,7 @@ from pathlib import Path
 from gaitformer.cli import options, using
 from gaitformer.cli.options import positive
 from gaitformer.console import console
-from gaitformer.errors import InputError
+from gaitformer.errors import InputError, check_exists
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.far is not None and not args.calibration:
         raise InputError("--far needs a calibration: give --calibration")
-    options.check_exists(*args.gallery, args.calibration)
+    check_exists(*args.gallery, args.calibration)
     model, galleries = using.load_recognizer(args, args.probes), [[path] for path in args.gallery]
     found = model.identify(gallery=galleries, **options.keywords(args, "gallery", *using.LOAD_OPTIONS))
     console.print(f"Gallery: {using.name_people(found.people)}.\n\n{found}")

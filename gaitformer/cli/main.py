@@ -8,6 +8,7 @@ import sys
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
+from gaitformer import __version__
 from gaitformer.cli import (
     ablate,
     complexity,
@@ -21,7 +22,7 @@ from gaitformer.cli import (
     score,
     train,
 )
-from gaitformer.cli.options import Parser
+from gaitformer.cli.options import Parser, add_plugin
 from gaitformer.cli.streams import outliving_the_terminal
 from gaitformer.config.settings import unknown_setting
 from gaitformer.console import exit_status, print_error
@@ -47,6 +48,7 @@ def build_parser() -> Parser:
         description="Gait recognition from silhouettes.\n\nexample:\n  gaitformer demo",
         formatter_class=RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"gaitformer {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         description = module.__doc__ or ""
@@ -58,6 +60,7 @@ def build_parser() -> Parser:
             allow_abbrev=False,
         )
         module.add_arguments(command)
+        add_plugin(command)
     return parser
 
 

@@ -1,21 +1,48 @@
 """The options and checks that several commands share."""
 
 import re
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gaitformer.config.settings import describe_settings
+from gaitformer.config.settings import describe_settings, own_settings
 from gaitformer.config.split import subject_numbers
 from gaitformer.console import printable
 from gaitformer.errors import InputError
+from gaitformer.registry import load_plugin
 
 
 class Parser(ArgumentParser):
+    """With `takes_settings`, any option with a dot in its name is a setting: a plugin's are not known yet."""
+
+    takes_settings = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        dotted = {x.partition("=")[0] for x in args or () if re.match(r"--[\w-]+\.[\w.-]+(=|$)", x)}
+        for option in sorted(dotted - self._option_string_actions.keys()) * self.takes_settings:
+            self.add_argument(option, dest=option[2:], default=SUPPRESS, help=SUPPRESS)
+        return super().parse_known_args(args, namespace)
+
+    def format_help(self) -> str:
+        settings = (
+            f"\nsettings, each overriding the config:\n{describe_settings()}\n" if self.takes_settings else ""
+        )
+        return super().format_help() + settings
+
     def error(self, message: str) -> NoReturn:
-        """One line, without the usage text: that of `train` lists every setting."""
+        """One line, without the usage text."""
         self.exit(2, f"{self.prog}: error: {printable(message)}\n")
+
+
+class _LoadPlugin(Action):
+    """At once, so that `--plugin FILE --help` lists its settings too."""
+
+    def __call__(self, parser: ArgumentParser, _: Namespace, source: Any, __: Any = None) -> None:
+        try:
+            load_plugin(source)
+        except InputError as error:
+            parser.error(str(error))
 
 
 def whole(text: str, least: int = 0) -> int:
@@ -40,6 +67,11 @@ def _device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
         raise ArgumentTypeError(f"no device {text!r}; expected cpu, cuda or cuda:N")
     return text
+
+
+def add_plugin(parser: ArgumentParser) -> None:
+    about = "a Python file or module that registers parts of your own; give it once for each"
+    parser.add_argument("--plugin", action=_LoadPlugin, metavar="FILE", help=about)
 
 
 def add_subject_level(parser: ArgumentParser, within: str, least: int = 1) -> None:
@@ -131,31 +163,19 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
 
 
-def add_settings(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:
-    settings = parser.add_argument_group("settings, each overriding the config")
-    for name, setting in describe_settings().items():
-        if name not in without:
+def add_settings(parser: Any, without: tuple[str, ...] = ()) -> None:
+    parser.takes_settings = True
+    for name in own_settings():
+        if "." not in name and name not in without:
             spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-            settings.add_argument(*spellings, dest=name, default=SUPPRESS, metavar="X", help=setting.help)
+            parser.add_argument(*spellings, dest=name, default=SUPPRESS, help=SUPPRESS)
 
 
-def given_settings(args: Namespace) -> dict[str, str]:
-    known = describe_settings()
-    given = {name: text for name, text in vars(args).items() if name in known}
-    if args.partition:
-        given["split.partition"] = str(args.partition)
-    if given.keys() & {"split.partition", "split.test_share", "split.seed"}:  # they replace the file's split
-        given = dict.fromkeys(["split.partition", "split.train", "split.test"], "") | given
-    return given
+def given_settings(args: Namespace) -> dict[str, Any]:
+    given = {name: text for name, text in vars(args).items() if "." in name or name in own_settings()}
+    return given | ({"split.partition": str(args.partition)} if args.partition else {})
 
 
 def keywords(args: Namespace, *without: str) -> dict[str, Any]:
     """The parsed options, as keyword arguments for the command's library function."""
     return {name: x for name, x in vars(args).items() if name not in ("command", "plugin", *without)}
-
-
-def check_exists(*paths: Path | None) -> None:
-    """Check input paths before the slow import of torch, so that a typo fails at once. None is skipped."""
-    for path in paths:
-        if path and not path.exists():
-            raise InputError(f"{path} does not exist")

@@ -12,6 +12,7 @@ import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive, whole
 from gaitformer.console import console
+from gaitformer.errors import check_exists
 
 _OF_A_WALK = ("similarity", "decomposition", "attention")
 # Each kind's description, and the arguments of its example
@@ -46,11 +47,12 @@ def add_arguments(parser: ArgumentParser) -> None:
             kind.add_argument(
                 "--frames", type=positive, default=90, metavar="N", help="default: the first 90"
             )
+        options.add_plugin(kind)
         about = f".png, .pdf or .svg (default: {name}.png)"
         kind.add_argument("--out", type=Path, default=Path(f"{name}.png"), metavar="FILE", help=about)
 
 
 def run(args: Namespace) -> None:
-    options.check_exists(*(args.source if args.kind == "tsne" else [args.source]), vars(args).get("walk"))
+    check_exists(*(args.source if args.kind == "tsne" else [args.source]), vars(args).get("walk"))
     gaitformer.plot(**options.keywords(args))
     console.print(f"Wrote {args.out}")

@@ -14,6 +14,7 @@ from pathlib import Path
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive, whole
+from gaitformer.errors import check_exists
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,5 +37,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    options.check_exists(args.source, args.partition)
+    check_exists(args.source, args.partition)
     gaitformer.prepare(**options.keywords(args))

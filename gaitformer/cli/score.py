@@ -12,6 +12,7 @@ from pathlib import Path
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.console import console
+from gaitformer.errors import check_exists
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,5 +23,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    options.check_exists(args.file, args.partition)
+    check_exists(args.file, args.partition)
     console.print(str(gaitformer.score(**options.keywords(args))))

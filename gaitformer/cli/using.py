@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.console import console, print_error, printable, some
-from gaitformer.errors import SomeSkipped
+from gaitformer.errors import SomeSkipped, check_exists
 from gaitformer.run_folder import check_run
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser, within: str) -> None:
 def load_recognizer(args: Namespace, paths: list[Path]) -> "Recognizer":
     check_run(args.run)
     if not any(path.exists() for path in paths):  # beside others, a missing path is only skipped
-        options.check_exists(*paths)
+        check_exists(*paths)
     model = gaitformer.load(**{name: getattr(args, name) for name in LOAD_OPTIONS})
     model.warn = lambda text: print_error(printable(text))
     console.print(f"{model.path}\nWeights: {model.weights}. Sampling: {model.sampling}.")

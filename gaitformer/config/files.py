@@ -1,16 +1,13 @@
 """Reads and writes settings: presets, users' YAML files, and overrides from the command line."""
 
-import json
-from dataclasses import asdict, fields, is_dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser
 
+from gaitformer.config.model import ModelConfig
 from gaitformer.config.schema import Config
-from gaitformer.config.settings import describe_settings, unknown_setting
+from gaitformer.config.settings import Layer, flatten_config, resolve, unused_settings
 from gaitformer.errors import InputError
 
 _PRESETS = Path(__file__).with_name("presets")
@@ -37,81 +34,56 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in _PRESETS.glob("*.yaml"))
 
 
-def load_config(source: str | Path, overrides: dict[str, str] | None = None) -> Config:
-    """Read a preset or a YAML file, then apply overrides such as {"model.blocks": "4"}.
+def load_config(
+    source: str | Path | Config, overrides: dict[str, Any] | None = None, model: ModelConfig | None = None
+) -> Config:
+    """Read a preset or a YAML file, then apply overrides such as {"model.blocks": 4}.
 
     A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B. A path in a file
-    is relative to that file.
+    is relative to that file. `model` takes the place of a preset's model, before the user's own settings.
     """
-    return override(Config(), _with_bases(source) | (overrides or {}))
+    layers = [Layer(_all_settings(source))] if isinstance(source, Config) else _with_bases(source)
+    if model:
+        presets = [Layer(_section(x.settings, "model", False), True) for x in layers if x.is_preset]
+        replacement = Layer(_section(flatten_config(Config(model=model)), "model", True))
+        layers = [*presets, replacement, *layers[len(presets) :]]
+    overrides = overrides or {}
+    if {name.replace("-", "_") for name in overrides} & {"split.partition", "split.test_share", "split.seed"}:
+        overrides = (
+            dict.fromkeys(["split.partition", "split.train", "split.test"], "") | overrides
+        )  # a new split
+    return resolve(*layers, Layer(overrides))
 
 
-def _with_bases(source: str | Path) -> dict[str, Any]:
-    settings = _read(source)
-    if (base := settings.pop("base", None)) is None:
-        return settings
+def _section(settings: dict[str, Any], name: str, inside: bool) -> dict[str, Any]:
+    return {key: x for key, x in settings.items() if key.startswith(f"{name}.") == inside}
+
+
+def _with_bases(source: str | Path) -> list[Layer]:
+    layer = Layer(_read(source), is_preset=source in preset_names())
+    if (base := layer.settings.pop("base", None)) is None:
+        return [layer]
     if base not in preset_names():
         raise InputError(f"{source}: base must be one of {', '.join(preset_names())}, got {base!r}")
-    return _with_bases(base) | settings
+    return [*_with_bases(base), layer]
 
 
-def override(config: Config, settings: dict[str, Any]) -> Config:
-    """`config` with other values, each given as text under its dotted name."""
-    settings = dict(settings)
-    known = describe_settings()
-    for section in {name.rpartition(".")[0] for name in known} - {""}:
-        if settings.pop(section, "") != "":  # it is empty once its last line is commented out
-            raise InputError(f"{section} must hold indented settings as `name: value`")
-    if unknown := settings.keys() - known.keys():
-        raise unknown_setting(min(unknown))
-
-    values = asdict(config)
-    for name, text in settings.items():
-        section, _, key = name.rpartition(".")
-        try:
-            verbatim = known[name].expected.startswith("text") and isinstance(text, str)
-            (values[section] if section else values)[key] = (
-                text if verbatim else _parser(known[name].kind).parse_object({"value": _decimal(text)}).value
-            )
-        except ArgumentError:
-            raise InputError(f"{name} must be {known[name].expected}, got {text!r}") from None
-    return Config(**{field.name: _construct(field.type, values[field.name]) for field in fields(Config)})
-
-
-def _decimal(value: Any) -> Any:
-    """010 is ten. Releases of jsonargparse differ on whole numbers with leading zeros."""
-    if isinstance(value, list):
-        return list(map(_decimal, value))
-    return (value.lstrip("0") or "0") if isinstance(value, str) and value.isdecimal() else value
-
-
-@cache
-def _parser(kind: Any) -> ArgumentParser:
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=kind, required=type(None) not in get_args(kind))
-    return parser
-
-
-def _construct(kind: Any, value: Any) -> Any:
-    return kind(**value) if is_dataclass(kind) and isinstance(kind, type) else value
+def _all_settings(config: Config) -> dict[str, Any]:
+    return flatten_config(config) | unused_settings(config)
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False)
+    """Every setting, as the text of a YAML file."""
+    nested: dict[str, Any] = {}
+    for name, value in _all_settings(config).items():
+        section, _, key = name.partition(".")
+        nested[section] = nested.get(section, {}) | {key: value} if key else value
+    return yaml.safe_dump(nested, sort_keys=False)
 
 
 def parse_config(text: str, path: Path) -> Config:
     """What `dump_config` gave, as kept in the file at `path`."""
-    return override(Config(), dotted_settings(_load(text, path), path))
-
-
-def flatten_config(config: Config) -> dict[str, Any]:
-    return _flatten(asdict(config))
-
-
-def config_texts(config: Config) -> dict[str, str]:
-    """Every setting, as the command line takes it."""
-    return {name: x if isinstance(x, str) else json.dumps(x) for name, x in flatten_config(config).items()}
+    return resolve(Layer(dotted_settings(_load(text, path), path)))
 
 
 def _read(source: str | Path) -> dict[str, Any]:
@@ -135,7 +107,7 @@ def _load(text: bytes | str, path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def dotted_settings(content: Any, path: Path) -> dict[str, Any]:
+def dotted_settings(content: Any, path: Path = Path("settings")) -> dict[str, Any]:
     """A mapping from the file at `path`, under dotted names."""
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold settings as `name: value`")

@@ -7,8 +7,9 @@ from gaitformer.errors import InputError
 
 
 def require(section: Any, prefix: str, names: str, low: float, high: float = math.inf) -> None:
+    """`section` is an object or a dict that has the settings `names`, which are separated by spaces."""
     for name in names.split():
-        value = getattr(section, name)
+        value = section[name] if isinstance(section, dict) else getattr(section, name)
         if not (low <= value <= high and math.isfinite(value)):
             limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise InputError(f"{prefix}{name} must be {limits}, got {value}")

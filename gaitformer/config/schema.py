@@ -1,106 +1,111 @@
 """The settings of a run, each with its type, limits and default. Defaults are the paper's, for CASIA-B."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gaitformer.config.limits import require
-from gaitformer.config.model import ARCHITECTURES, ModelConfig
+from gaitformer.config.model import ModelConfig
+from gaitformer.config.sections import Section, choice
 from gaitformer.config.split import SplitConfig
 from gaitformer.errors import InputError
+from gaitformer.registry import Part
 
 
 @dataclass(frozen=True)
-class BatchConfig:
+class BatchConfig(Section):
     """One training batch.
 
     Args:
         subjects: People in a batch.
         sequences: Sequences of each person.
         frames: Frames sampled from each sequence (T).
-        span: Sample them from a random stretch of at most this many frames. 0 is 7 periods: a usual walk.
+        sampler: Chooses those frames.
     """
 
     subjects: int = 8
     sequences: int = 16
     frames: int = 30
-    span: int = 0
+    sampler: str = choice("sampler", "tsn")
 
     def __post_init__(self) -> None:
         require(self, "batch.", "subjects sequences", 2)
         require(self, "batch.", "frames", 1)
-        if self.span and self.span < self.frames:
-            raise InputError(
-                f"batch.span must be 0 or at least batch.frames ({self.frames}), got {self.span}"
-            )
+        super().__post_init__()
+
+    def choose(self) -> dict[str, Part]:
+        return {"sampler": Part("sampler", self.sampler)}
 
 
 @dataclass(frozen=True)
-class AugmentConfig:
-    """The chance of each augmentation, drawn once per sequence.
+class AugmentConfig(Section):
+    """`augment.NAME` is the chance of that augmentation, drawn once for each sequence."""
 
-    Args:
-        perspective: Move the top and bottom corners inward by up to 10 pixels.
-        flip: Mirror left and right.
-        rotate: Rotate by up to 10 degrees.
-        erase: Erase one rectangle of 5 to 20 percent of the area.
-    """
-
-    perspective: float = 0.0
-    flip: float = 0.0
-    rotate: float = 0.0
-    erase: float = 0.0
+    ADDS = "augment"
 
     def __post_init__(self) -> None:
-        require(self, "augment.", "perspective flip rotate erase", 0, 1)
+        require(self.added, "augment.", " ".join(self.added), 0, 1)
+        super().__post_init__()
 
 
 @dataclass(frozen=True)
-class LossConfig:
-    """The loss (Eq. 8).
+class LossConfig(Section):
+    """The loss (Eq. 8). `loss.NAME` is the weight of a further term.
 
     Args:
         triplet_weight: Weight of the triplet loss (q).
-        triplet_margin: Margin of the triplet loss.
-        classifier: The classification loss: arcface or cross-entropy. auto is the model's own, if it has one.
+        classifier: The classification loss, or none. auto is the usual one for the model's head.
         arcface_weight: Weight of the classification loss (p), whichever that is.
-        arcface_scale: Scale of ArcFace (s).
-        arcface_margin: Angular margin of ArcFace (m), in radians.
-        label_smoothing: Label smoothing of the classification loss.
     """
 
+    ADDS = "loss"
+
     triplet_weight: float = 1.0
-    triplet_margin: float = 0.2
-    classifier: Literal["auto", "arcface", "cross-entropy"] = "auto"
+    classifier: str = choice("loss", "auto")
     arcface_weight: float = 0.1
-    arcface_scale: float = 32.0
-    arcface_margin: float = 0.3
-    label_smoothing: float = 0.1
+    usual: str = field(default="arcface", kw_only=True)  # what auto stands for; Config asks the head
 
     def __post_init__(self) -> None:
-        require(self, "loss.", "triplet_weight triplet_margin arcface_weight arcface_scale", 0)
-        require(self, "loss.", "arcface_margin label_smoothing", 0, 1)
+        require(self, "loss.", "triplet_weight arcface_weight", 0)
+        require(self.added, "loss.", " ".join(self.added), 0)
+        for name in self.added.keys() & {"triplet", self.classification}:
+            weight = "triplet_weight" if name == "triplet" else "arcface_weight"
+            raise InputError(f"the loss {name} is in use already; its weight is loss.{weight}")
+        super().__post_init__()
+
+    @property
+    def classification(self) -> str:
+        return self.usual if self.classifier == "auto" else self.classifier
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Of each slot's loss."""
+        return {"triplet": self.triplet_weight, "classifier": self.arcface_weight} | self.added
+
+    def choose(self) -> dict[str, Part]:
+        names = {"triplet": "triplet", "classifier": self.classification}
+        return {slot: Part("loss", x) for slot, x in names.items() if x != "none"} | super().choose()
 
 
 @dataclass(frozen=True)
-class OptimizerConfig:
-    """AdamW, with a linear warm-up and a cosine decay.
+class OptimizerConfig(Section):
+    """The optimiser and its learning rate.
 
     Args:
+        algorithm: The optimiser.
+        schedule: How the learning rate changes over the steps.
         lr: Peak learning rate.
-        final_lr: Learning rate at the last step.
-        warmup: Share of the steps spent warming up.
-        weight_decay: Weight decay, on matrices and convolutions only.
     """
 
+    algorithm: str = choice("optimizer", "adamw")
+    schedule: str = choice("schedule", "cosine")
     lr: float = 1e-3
-    final_lr: float = 1e-6
-    warmup: float = 0.02
-    weight_decay: float = 0.5
 
     def __post_init__(self) -> None:
-        require(self, "optimizer.", "lr weight_decay", 0)
-        require(self, "optimizer.", "final_lr", 0, self.lr)
-        require(self, "optimizer.", "warmup", 0, 1)
+        require(self, "optimizer.", "lr", 0)
+        super().__post_init__()
+
+    def choose(self) -> dict[str, Part]:
+        return {"algorithm": Part("optimizer", self.algorithm), "schedule": Part("schedule", self.schedule)}
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,7 @@ class ValidationConfig:
 
 @dataclass(frozen=True)
 class Config:
-    """Settings.
+    """All the settings of a run.
 
     Args:
         steps: Training steps.
@@ -157,11 +162,8 @@ class Config:
         require(self, "", "steps log_every save_every", 1)
         require(self, "", "micro_batch test_frames", 0)
         require(self, "", "seed", 0, 2**63 - 1)
-        if self.classification and not ARCHITECTURES[self.model.architecture].classifier:
-            raise InputError(f"loss.classifier must be auto for {self.model.title}, which has no classifier")
-
-    @property
-    def classification(self) -> str | None:
-        """The classification loss, or None for the triplet loss alone."""
-        own = ARCHITECTURES[self.model.architecture].classifier
-        return own if self.loss.classifier == "auto" else self.loss.classifier
+        usual = getattr(self.model.parts["head"].thing, "usual_loss", "none")
+        if usual == "none" and self.loss.classifier not in ("auto", "none"):
+            head = self.model.parts["head"].name
+            raise InputError(f"loss.classifier must be auto for the head {head}, which has no classifier")
+        object.__setattr__(self, "loss", replace(self.loss, usual=usual))

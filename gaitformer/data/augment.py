@@ -1,4 +1,12 @@
-"""Augmentations. Each is drawn once per sequence on the host, and applied on the frames' own device."""
+"""Augmentations. Each is drawn once for a sequence on the host, and applied on the frames' own device.
+
+An augmentation is a function of a random generator, `rng`. It returns a warp [3, 3], or a mask [64, 44] of
+pixels to erase. Or it also takes one clip's `frames`, and returns them changed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -11,44 +19,109 @@ from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.config.schema import AugmentConfig
 from gaitformer.data.sampling import model_input
 from gaitformer.data.sequence import SIZE
+from gaitformer.errors import InputError
+from gaitformer.registry import Part, asked_for, register
 
-_MAX_CORNER_SHIFT = 10  # pixels
-_MAX_ROTATION = 10  # degrees
+_WARP, _MASK = (3, 3), (FRAME_HEIGHT, FRAME_WIDTH)
 _ERASED_AREA = (0.05, 0.2)
+# These take their turn at the generator even when they are off, so a seed's other draws stay the same.
+_USUAL_WARPS = dict.fromkeys(["perspective", "flip", "rotate"], 0.0)
 
 
-def draw_augmentation(
-    count: int, config: AugmentConfig, rng: np.random.Generator
-) -> tuple[Tensor | None, Tensor | None]:
-    """For `count` sequences: warps [N, 3, 3] and erasures [N, 64, 44], each None if it is switched off."""
-    warps = erasures = None
-    if config.perspective or config.flip or config.rotate:
-        warps = torch.from_numpy(np.stack([_draw_warp(config, rng) for _ in range(count)])).float()
-    if config.erase:
-        erasures = torch.from_numpy(np.stack([_draw_erasure(config.erase, rng) for _ in range(count)]))
-    return warps, erasures
+@register("augment", "perspective")
+def perspective(rng: np.random.Generator, pixels: float = 10) -> NDArray[Any]:
+    """Move the top and bottom corners inward.
+
+    Args:
+        pixels: The most that a corner moves.
+    """
+    corners = np.array([[-1, -1], [1, -1], [-1, 1], [1, 1]], np.float32)
+    moved = corners.copy()
+    moved[:, 0] *= 1 - rng.uniform(0, 2 * pixels / SIZE, 4)
+    return cv2.getPerspectiveTransform(moved, corners)
 
 
-def apply_augmentation(frames: Tensor, warps: Tensor | None, erasures: Tensor | None) -> Tensor:
+@register("augment", "flip")
+def flip(rng: np.random.Generator) -> NDArray[Any]:
+    """Mirror left and right."""
+    return np.diag([-1, 1, 1])
+
+
+@register("augment", "rotate")
+def rotate(rng: np.random.Generator, degrees: float = 10) -> NDArray[Any]:
+    """Rotate about the frame's centre.
+
+    Args:
+        degrees: The largest angle, either way.
+    """
+    return np.vstack([cv2.getRotationMatrix2D((0, 0), rng.uniform(-degrees, degrees), 1), [0, 0, 1]])
+
+
+@register("augment", "erase")
+def erase(rng: np.random.Generator) -> NDArray[Any]:
+    """Erase one rectangle of 5 to 20 percent of the area."""
+    mask = np.zeros(_MASK, bool)
+    area = rng.uniform(*_ERASED_AREA) * mask.size
+    aspect = 3 ** rng.uniform(-1, 1)
+    height, width = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
+    top, left = rng.integers(FRAME_HEIGHT - height + 1), rng.integers(FRAME_WIDTH - width + 1)
+    mask[top : top + height, left : left + width] = True
+    return mask
+
+
+class Drawn(NamedTuple):
+    """The augmentations of N clips. A tensor is None if nothing of its kind is switched on."""
+
+    warps: Tensor | None  # [N, 3, 3], from an output position to its source, with the frame spanning -1..1
+    erasures: Tensor | None  # [N, 64, 44]
+    edits: list[list[Callable[..., Tensor]]]  # for each clip, the functions of its frames
+
+
+def draw_augmentation(count: int, config: AugmentConfig, rng: np.random.Generator, share: slice) -> Drawn:
+    """Draw for `count` clips, and keep a `share` of them. The share changes no draw."""
+    kinds: dict[Any, list[tuple[float, Any]]] = {_WARP: [], _MASK: [], None: []}
+    for name, chance in (_USUAL_WARPS | dict(sorted(config.added.items()))).items():
+        draw = config.parts.get(name, Part("augment", name)).build()
+        kind = None if "frames" in asked_for(draw) else np.shape(draw(rng=np.random.default_rng(0)))
+        if kind not in kinds:
+            raise InputError(
+                f"the augmentation {name} must take `frames`, or return a warp [3, 3] or a mask [64, 44]"
+            )
+        kinds[kind].append((chance, draw))
+
+    def combined(kind: Any, nothing: NDArray[Any], join: Any) -> Tensor | None:
+        if not any(chance for chance, _ in kinds[kind]):
+            return None
+        results = [nothing] * count
+        for clip in range(count):
+            for chance, draw in kinds[kind]:
+                if rng.random() < chance:
+                    results[clip] = join(results[clip], draw(rng=rng))
+        return torch.from_numpy(np.stack(results[share]))
+
+    warps, erasures = (
+        combined(_WARP, np.eye(3), np.matmul),
+        combined(_MASK, np.zeros(_MASK, bool), np.logical_or),
+    )
+    edits = [
+        [_seeded(edit, rng) for chance, edit in kinds[None] if rng.random() < chance] for _ in range(count)
+    ]
+    return Drawn(None if warps is None else warps.float(), erasures, edits[share])
+
+
+def _seeded(edit: Any, rng: np.random.Generator) -> Callable[..., Tensor]:
+    return partial(edit, rng=rng.spawn(1)[0]) if "rng" in asked_for(edit) else edit
+
+
+def apply_augmentation(frames: Tensor, drawn: Drawn) -> Tensor:
     """uint8 [N, T, 64, 64] -> the model's input [N, T, 64, 44]. Warps come before the cut to 44 columns."""
-    frames = model_input(frames if warps is None else _warp(frames.float(), warps))
-    return frames if erasures is None else frames.masked_fill_(erasures[:, None], 0)
-
-
-def _draw_warp(config: AugmentConfig, rng: np.random.Generator) -> NDArray[np.float64]:
-    """The homography from an output position to its source, with the frame spanning -1..1."""
-    warp = np.eye(3)
-    if rng.random() < config.perspective:
-        corners = np.array([[-1, -1], [1, -1], [-1, 1], [1, 1]], np.float32)
-        moved = corners.copy()
-        moved[:, 0] *= 1 - rng.uniform(0, 2 * _MAX_CORNER_SHIFT / SIZE, 4)
-        warp = warp @ cv2.getPerspectiveTransform(moved, corners)
-    if rng.random() < config.flip:
-        warp = warp @ np.diag([-1, 1, 1])
-    if rng.random() < config.rotate:
-        rotation = cv2.getRotationMatrix2D((0, 0), rng.uniform(-_MAX_ROTATION, _MAX_ROTATION), 1)
-        warp = warp @ np.vstack([rotation, [0, 0, 1]])
-    return warp
+    frames = model_input(frames if drawn.warps is None else _warp(frames.float(), drawn.warps))
+    if drawn.erasures is not None:
+        frames.masked_fill_(drawn.erasures[:, None], 0)
+    for clip, edits in enumerate(drawn.edits):
+        for edit in edits:
+            frames[clip] = edit(frames=frames[clip].clone())
+    return frames
 
 
 def _warp(frames: Tensor, warps: Tensor) -> Tensor:
@@ -56,14 +129,3 @@ def _warp(frames: Tensor, warps: Tensor) -> Tensor:
     x, y = torch.meshgrid(centres, centres, indexing="xy")
     sources = torch.einsum("nij,hwj->nhwi", warps, torch.stack([x, y, torch.ones_like(x)], dim=-1))
     return F.grid_sample(frames, sources[..., :2] / sources[..., 2:], align_corners=False)
-
-
-def _draw_erasure(chance: float, rng: np.random.Generator) -> NDArray[np.bool_]:
-    mask = np.zeros((FRAME_HEIGHT, FRAME_WIDTH), bool)
-    if rng.random() < chance:
-        area = rng.uniform(*_ERASED_AREA) * mask.size
-        aspect = 3 ** rng.uniform(-1, 1)
-        height, width = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
-        top, left = rng.integers(FRAME_HEIGHT - height + 1), rng.integers(FRAME_WIDTH - width + 1)
-        mask[top : top + height, left : left + width] = True
-    return mask

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gaitformer.config.model import ModelConfig
-from gaitformer.config.schema import BatchConfig
+from gaitformer.config.schema import BatchConfig, Config
 from gaitformer.data.sequence import MARGIN, SIZE, Sequence
 from gaitformer.errors import InputError
+from gaitformer.registry import register
 
 _ALL = slice(None)
 _GOLDEN = (5**0.5 - 1) / 2
@@ -84,35 +85,50 @@ def stack_clips(sequences: list[Sequence], picks: list[NDArray[np.int64]]) -> Cl
     )
 
 
+@register("sampler", "tsn")
 class BatchSampler:
-    """Draws `subjects` people, then `sequences` walks of each, then `frames` frames of a stretch of each."""
+    """Draws people, walks of each, and one random frame from each equal segment of a walk (TSN).
+
+    For a sampler of your own, derive from it and override `pick_walks` or `pick_frames`.
+
+    Args:
+        span: Sample from a random stretch of at most this many frames. 0 is 7 periods: a usual walk.
+    """
 
     def __init__(
-        self, sequences: list[Sequence], config: BatchConfig, period: int = ModelConfig.period
+        self, sequences: list[Sequence], batch: BatchConfig, period: int = ModelConfig.period, span: int = 0
     ) -> None:
         by_subject: dict[str, list[Sequence]] = {}
         for sequence in sequences:
             by_subject.setdefault(sequence.label.subject, []).append(sequence)
-        self.config, self._span = config, config.span or Sampling(config.frames, period).stretch
+        self.batch, self.span = batch, span or Sampling(batch.frames, period).stretch
         self.classes = [by_subject[subject] for subject in sorted(by_subject)]
-        if len(self.classes) < config.subjects:
+        if self.span < batch.frames:
+            raise InputError(f"batch.span must be 0 or at least batch.frames ({batch.frames}), got {span}")
+        if len(self.classes) < batch.subjects:
             raise InputError(
-                f"batch.subjects is {config.subjects}, but the data has {len(self.classes)} training subjects"
+                f"batch.subjects is {batch.subjects}, but the data has {len(self.classes)} training subjects"
             )
 
     def draw(self, rng: np.random.Generator, share: slice = _ALL) -> tuple[Clips, Tensor]:
         """A share of the clips, and the class labels [N] of all. The share changes no draw."""
-        count = self.config.sequences
-        labels = rng.choice(len(self.classes), self.config.subjects, replace=False)
-        chosen = []
-        for label in labels:
-            walks = self.classes[label]
-            # A subject with too few walks repeats them in turn.
-            chosen += [walks[index] for index in np.resize(rng.permutation(len(walks)), count)]
-        picks = [self._pick(len(walk.frames), rng) for walk in chosen]
-        return stack_clips(chosen[share], picks[share]), torch.from_numpy(labels.repeat(count))
+        labels = rng.choice(len(self.classes), self.batch.subjects, replace=False)
+        chosen = [walk for label in labels for walk in self.pick_walks(self.classes[label], rng)]
+        picks = [self.pick_frames(len(walk.frames), rng) for walk in chosen]
+        return stack_clips(chosen[share], picks[share]), torch.from_numpy(labels.repeat(self.batch.sequences))
 
-    def _pick(self, length: int, rng: np.random.Generator) -> NDArray[np.int64]:
-        span = min(self._span, length)
+    def pick_walks(self, walks: list[Sequence], rng: np.random.Generator) -> list[Sequence]:
+        """`batch.sequences` of one person's walks. If there are too few, they repeat in turn."""
+        return [walks[index] for index in np.resize(rng.permutation(len(walks)), self.batch.sequences)]
+
+    def pick_frames(self, length: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        """`batch.frames` indices into a walk of `length` frames. They must never decrease."""
+        span = min(self.span, length)
         first = rng.integers(length - span + 1) if span < length else 0
-        return first + tsn_indices(span, self.config.frames, rng)
+        return first + tsn_indices(span, self.batch.frames, rng)
+
+
+def build_sampler(config: Config, sequences: list[Sequence]) -> BatchSampler:
+    return config.batch.parts["sampler"].build(
+        sequences=sequences, batch=config.batch, period=config.model.period
+    )

@@ -1,5 +1,6 @@
 """Tables 5 and 10: each model's size, counted, and its speed, measured, beside the paper's figures."""
 
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -9,16 +10,19 @@ from torch.utils.benchmark import Timer
 from gait_kernels import describe_backend
 from gait_kernels.backend import interpreting
 from gaitformer.config.files import load_config
-from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
+from gaitformer.config.schema import Config
 from gaitformer.console import track
 from gaitformer.devices import describe_device, full_precision, pick_device
-from gaitformer.errors import GaitFormerError, InputError
+from gaitformer.errors import InputError
 from gaitformer.evaluation.report import Report, format_columns
-from gaitformer.inference.embedding import MAX_ERRORS
-from gaitformer.models.build import new_model
+from gaitformer.fusion.agreement import MAX_ERRORS, check_close
+from gaitformer.fusion.embedder import Embedder
+from gaitformer.fusion.report import has_fused_operations
+from gaitformer.fusion.transform import fuse
 from gaitformer.models.complexity import CLIP_FRAMES, count_model
-from gaitformer.models.embedder import Embedder
 from gaitformer.outputs import COMPLEXITY, PathLike, check_outputs
+from gaitformer.runs import build_model
 
 # Millions of parameters, and GMAC, on OU-MVLP
 PAPER = {
@@ -60,7 +64,7 @@ def complexity(
     Example:
         gaitformer.complexity("casiab-small", speed=False).models[0]["parameters"]
     """
-    models, where = {str(x): load_config(str(x)).model for x in configs or PAPER}, pick_device(str(device))
+    models, where = {str(x): load_config(str(x)) for x in configs or PAPER}, pick_device(str(device))
     check_outputs({COMPLEXITY: json})
     clips = clips or (64 if where.type == "cuda" else 2)
     rows = [
@@ -79,27 +83,28 @@ def complexity(
     return report
 
 
-def count(name: str, config: ModelConfig) -> dict[str, Any]:
-    (parameters, macs), (_, fused_macs) = count_model(config, False), count_model(config, True)
+def count(name: str, config: Config) -> dict[str, Any]:
+    (parameters, macs), (_, fused_macs) = (
+        count_model(partial(build_model, config, x)) for x in (False, True)
+    )
     row = {"model": name, "parameters": parameters, "gmac": macs / 1e9, "fused_gmac": fused_macs / 1e9}
     return row | dict(
         zip(("paper_million_parameters", "paper_gmac"), PAPER.get(name, (None, None)), strict=True)
     )
 
 
-def measure(config: ModelConfig, device: torch.device, clips: int) -> dict[str, float | None]:
+def measure(config: Config, device: torch.device, clips: int) -> dict[str, float | None]:
     """Embedding as `eval` does, on random masks. The paths must agree, and take turns at being timed."""
     if interpreting():
         raise InputError("TRITON_INTERPRET is set, and the interpreter's time is not a speed: unset it")
-    embedders = []
-    for fused in (False, True)[: 1 + config.has_fused_operations]:
-        torch.manual_seed(0)
-        embedders.append(Embedder(new_model(config, fused).to(device)))
+    model = build_model(config).to(device)
+    embedders = [Embedder(model)]
+    if has_fused_operations(fuse(model)):
+        embedders.append(Embedder(model))
     frames = (torch.rand(clips, CLIP_FRAMES, FRAME_HEIGHT, FRAME_WIDTH, device=device) < 0.3).float()
     with full_precision():
         results = [embed(frames) for embed in embedders]
-        if not (error := (results[-1] - results[0]).norm() / results[0].norm()) <= MAX_ERRORS["fp32"]:
-            raise GaitFormerError(f"{config.description}: the fused path is off by {error:.2g}")
+        check_close(f"{model.description}: the fused path", results[-1], results[0], MAX_ERRORS["fp32"])
         threads = torch.get_num_threads()
         timers = [Timer("f(x)", globals={"f": f, "x": frames}, num_threads=threads) for f in embedders]
         rounds = [

@@ -13,11 +13,11 @@ from gaitformer.data.sampling import Clips, Sampling, model_input, stack_clips
 from gaitformer.data.sequence import Sequence
 from gaitformer.data.source import in_order
 from gaitformer.devices import DTYPES, full_precision
-from gaitformer.errors import GaitFormerError
-from gaitformer.models.base import GaitModel
-from gaitformer.models.embedder import Embedder
+from gaitformer.fusion.agreement import MAX_ERRORS, check_close
+from gaitformer.fusion.embedder import Embedder
+from gaitformer.fusion.transform import is_fused
+from gaitformer.models.model import GaitModel
 
-MAX_ERRORS = {"fp32": 1e-3, "fp16": 2**-7, "bf16": 2**-4}  # relative to the embeddings in fp32
 _GPU_LOADERS = 2
 _BATCH_FRAMES = 8192  # padding included; a longer sequence goes alone
 
@@ -43,10 +43,10 @@ class BatchEmbedder:
         self, model: GaitModel, sampling: Sampling, batch_size: int | None = None, precision: str = "fp32"
     ) -> None:
         self.embedder, self.sampling, self.precision = Embedder(model, DTYPES[precision]), sampling, precision
-        self.shape = (model.config.parts * model.config.tokens, model.config.embedding_dim)
+        self.shape = model.embedding_shape
         self._on_gpu = model.device.type == "cuda"
         self._batch_size = batch_size or (64 if self._on_gpu else 4)
-        self._unchecked = (model.fused and uses_triton(model.device)) or precision != "fp32"
+        self._unchecked = (is_fused(model) and uses_triton(model.device)) or precision != "fp32"
 
     def __call__(
         self, sequences: list[Sequence], advance: Callable[[int], None] | None = None, shared: bool = False
@@ -96,17 +96,11 @@ class BatchEmbedder:
     def _check(self, clips: Clips, got: Tensor) -> None:
         with without_triton():
             expected = _embed(Embedder(self.embedder.model), clips)
-        error = (got - expected).norm() / expected.norm()
-        if error <= MAX_ERRORS[self.precision] or not expected.isfinite().all():
-            return
-        if self.precision == "fp32":
-            raise GaitFormerError(
-                f"the Triton kernels are off by {error:.2g} from PyTorch. Run without --fused"
-            )
-        problem = f"off by {error:.2g} from fp32's" if error.isfinite() else "not finite"
-        raise GaitFormerError(
-            f"in {self.precision}, this model's embeddings are {problem}. Run with --precision fp32"
-        )
+        if expected.isfinite().all():
+            what, advice = f"in {self.precision}, this model's embedding", "Run with --precision fp32"
+            if self.precision == "fp32":
+                what, advice = "the Triton kernels' embedding", "Run without --fused"
+            check_close(what, got, expected, MAX_ERRORS[self.precision], advice)
 
 
 def _embed(embedder: Embedder, clips: Clips) -> Tensor:

@@ -10,14 +10,15 @@ from typing import Any
 
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gait_kernels import without_triton
 from gaitformer.data.sampling import model_input
 from gaitformer.data.walkers import synthetic_walk
 from gaitformer.errors import GaitFormerError
-from gaitformer.models.base import GaitModel
-from gaitformer.models.build import new_model
+from gaitformer.fusion.agreement import check_close
+from gaitformer.fusion.transform import fold, plain_copy
+from gaitformer.models.model import GaitModel
 from gaitformer.outputs import MODEL, check_outputs, write_output
 
 # By default onnxruntime reports to its maker, from the moment that anything imports it.
@@ -33,10 +34,8 @@ INPUTS = ("frames", "frame_numbers")
 def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str]) -> float:
     """Nothing is written unless onnxruntime agrees with the reference path. Gives the largest error."""
     check_outputs({MODEL: path})
-    reference, fused = (new_model(model.config, fused).eval() for fused in (False, True))
-    for copy in (reference, fused):
-        copy.load_state_dict(model.state_dict())
-    graph = _trace(fused)
+    reference = plain_copy(model).cpu()
+    graph = _trace(fold(reference))
     onnx.helper.set_model_props(graph, metadata | {"format_version": FORMAT_VERSION})
     content = graph.SerializeToString()
     error = check(content, reference)
@@ -44,28 +43,19 @@ def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str]) -> float
     return error
 
 
-class _Embedding(nn.Module):
-    """What is derived from the weights becomes the file's constants, and what is never read is left out."""
-
-    def __init__(self, model: GaitModel) -> None:
-        super().__init__()
-        self.model, weights = model, model.inference_weights()
-        layers = weights.layers and [layer._replace(winograd=None) for layer in weights.layers]
-        self.derived = weights._replace(layers=layers)
-
-    def forward(self, frames: Tensor, frame_numbers: Tensor) -> Tensor:
-        return self.model(frames, frame_numbers, weights=self.derived)
-
-
 def _trace(model: GaitModel) -> Any:
-    sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    sizes, named = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC), {0: "batch", 1: "length"}
     with torch.no_grad(), without_triton(), _quiet():
-        program = torch.export.export(_Embedding(model), _clips(3, 40), dynamic_shapes=(sizes, sizes))
-        named = {0: "batch", 1: "length"}
-        exported = torch.onnx.export(
-            program, input_names=INPUTS, output_names=["embeddings"], opset_version=OPSET,
-            dynamic_shapes=(named, named), verbose=False,
-        )  # fmt: skip
+        model(*_clips(1, 3))  # what this derives from the weights becomes the file's constants
+        try:
+            program = torch.export.export(model, _clips(3, 40), dynamic_shapes=(sizes, sizes))
+        except (RuntimeError, ValueError) as error:
+            raise GaitFormerError(
+                f"this model cannot be traced for every batch size and length: {str(error).splitlines()[0]}. "
+                "In your own parts, take sizes from x.shape and not from len(x), and do not branch on values"
+            ) from error
+        options: Any = {"input_names": INPUTS, "output_names": ["embeddings"], "opset_version": OPSET}
+        exported = torch.onnx.export(program, dynamic_shapes=(named, named), verbose=False, **options)
     assert exported is not None
     graph = exported.model_proto
     body = graph.graph
@@ -108,13 +98,7 @@ def check(content: bytes, reference: GaitModel) -> float:
         clips = _clips(*shape)
         expected = reference(*clips).flatten(1)
         (got,) = session.run(None, {name: x.numpy() for name, x in zip(INPUTS, clips, strict=True)})
-        error = (
-            ((torch.from_numpy(got).flatten(1) - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
-        )
-        if not error <= TOLERANCE:
-            raise GaitFormerError(
-                f"in onnxruntime, {shape[0]} x {shape[1]} frames are off by {error:.2g} from PyTorch, "
-                f"over the {TOLERANCE:g} allowed. No file was written"
-            )
-        largest = max(largest, error)
+        what = f"in onnxruntime, the embedding of a {shape[1]}-frame clip"
+        for own, truth in zip(torch.from_numpy(got).flatten(1), expected, strict=True):
+            largest = max(largest, check_close(what, own, truth, TOLERANCE, "No file was written"))
     return largest

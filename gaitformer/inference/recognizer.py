@@ -19,10 +19,11 @@ from gaitformer.data.reading import Reading
 from gaitformer.data.sampling import Sampling
 from gaitformer.data.sequence import Drop, Label, Sequence, is_person, people, subject_id
 from gaitformer.data.source import default_workers, describe_drops, in_order
-from gaitformer.devices import DTYPES, describe_path, pick_device
+from gaitformer.devices import DTYPES, pick_device
 from gaitformer.errors import InputError, needs_extra
 from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings, write_embeddings
 from gaitformer.evaluation.report import write_results
+from gaitformer.fusion.report import describe_path
 from gaitformer.inference.embedding import BatchEmbedder
 from gaitformer.inference.identify import (
     Identification,
@@ -88,7 +89,7 @@ class Recognizer:
 
     def __init__(self, run: Run, sampling: Sampling, batch_size: int | None, precision: str) -> None:
         self.run, self.config, self.model, self.sampling = run, run.config, run.model, sampling
-        self.path = describe_path(run.model.fused, run.model.device, precision, run.config.model)
+        self.path = describe_path(run.model, precision)
         self.warn: Callable[[str], None] = lambda text: warnings.warn(printable(text), stacklevel=4)
         self.batches = BatchEmbedder(run.model, sampling, batch_size, precision)
 

@@ -1,64 +1,65 @@
-"""Inference in chunks, so that its working memory does not grow with the batch or the length of a sequence.
+"""Cuts a batch into chunks for inference, so that its working memory does not grow with N or T."""
 
-A traced graph takes its input whole: a loop would tie it to one size.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from gaitformer.models.layers import Steps
 
-def limit(device: torch.device, fused: bool) -> int:
-    """The most elements in a chunk's largest tensor. On a CPU, the fused path keeps a chunk in cache."""
-    return 2**21 if fused and device.type == "cpu" else 2**28
-
-
-def over_frames(encode: Callable[[Tensor], Tensor], frames: Tensor, most: int) -> Tensor:
-    """`encode`, from [N, T, H, W] to [N, P, T, C], on at most `most` frames at a time."""
-    clips, steps = frames.shape[:2]
-    if torch.compiler.is_compiling() or clips * steps <= most:
-        return encode(frames)
-    span = _even(steps, most)
-    group = _even(clips, most // span)
-    features = None
-    for clip in range(0, clips, group):
-        for step in range(0, steps, span):
-            chunk = encode(frames[clip : clip + group, step : step + span])
-            if features is None:
-                features = chunk.new_empty(clips, chunk.shape[1], steps, chunk.shape[3])
-            features[clip : clip + group, :, step : step + span] = chunk
-    assert features is not None
-    return features
+_STEPS_PER_REACH = 12  # a shorter stretch would be mostly overlap
 
 
-def spans(steps: int, most: int | None) -> list[slice]:
-    """Stretches of at most `most` steps, or one of all."""
-    if most is None or torch.compiler.is_compiling() or steps <= most:
-        return [slice(0, None)]
-    size = _even(steps, most)
-    return [slice(first, first + size) for first in range(0, steps, size)]
+def spans(total: int, most: int) -> list[slice]:
+    """The fewest, nearly equal stretches of at most `most`, and at least 1."""
+    size = -(-total // -(-total // max(most, 1)))
+    return [slice(first, first + size) for first in range(0, total, size)]
 
 
-def over_clips(work: Callable[..., Tensor], inputs: Sequence[Tensor | None], most: int | None) -> Tensor:
-    """`work` on whole clips, as many as hold `most` frames, or one. inputs[0] is the frames [N, T, H, W]."""
-    assert inputs[0] is not None
-    clips, steps = inputs[0].shape[:2]
-    if most is None or torch.compiler.is_compiling() or clips * steps <= most:
-        return work(*inputs)
-    groups = spans(clips, most // steps)
-    return torch.cat([work(*(None if x is None else x[group] for x in inputs)) for group in groups])
+def groups(clips: Steps, most: int) -> Iterator[Steps]:
+    """Whole clips, as many at a time as hold `most` frames."""
+    frames, numbers, lengths = clips
+    for span in spans(len(frames), most // frames.shape[1]):
+        yield Steps(frames[span], numbers[span], None if lengths is None else lengths[span])
+
+
+def singly(clips: Steps) -> Iterator[Steps]:
+    """Each clip alone, without its padding."""
+    frames, numbers, lengths = clips
+    for index, length in enumerate([None] * len(frames) if lengths is None else lengths.tolist()):
+        yield Steps(frames[index, None, :length], numbers[index, None, :length], None)
+
+
+def stretches(clip: Steps, most: int, reach: int, stride: int) -> Iterator[tuple[Steps, slice]]:
+    """An unpadded clip in stretches of time, and which steps to keep of each stretch's output.
+
+    A step of the output stands for `stride` frames, and depends on `reach` steps to either side.
+    """
+    frames, numbers, _ = clip
+    for span in spans(max(1, frames.shape[1] // stride), max(most // stride, _STEPS_PER_REACH * reach)):
+        first = max(0, span.start - reach)
+        taken = slice(stride * first, stride * (span.stop + reach))
+        yield Steps(frames[:, taken], numbers[:, taken], None), slice(span.start - first, span.stop - first)
+
+
+def join(chunks: list[Steps]) -> Steps:
+    """The features [N, P, T, C] of several groups of clips as one batch, padded to the longest."""
+    if len(chunks) == 1:
+        return chunks[0]
+    sizes = [chunk.values.shape[2] for chunk in chunks]
+    padded = [(*chunk, size, max(sizes) - size) for chunk, size in zip(chunks, sizes, strict=True)]
+    features = torch.cat([F.pad(x, (0, 0, 0, gap)) if gap else x for x, _, _, _, gap in padded])
+    numbers = torch.cat([F.pad(x, (0, gap)) for _, x, _, _, gap in padded])
+    if len(set(sizes)) == 1 and chunks[0].lengths is None:
+        return Steps(features, numbers, None)
+    lengths = [numbers.new_full(x.shape[:1], size) if own is None else own for x, _, own, size, _ in padded]
+    return Steps(features, numbers, torch.cat(lengths))
 
 
 def over_parts(aggregate: Callable[[Tensor], Tensor], features: Tensor, most: int) -> Tensor:
     """`aggregate`, from [N, P, T, C] to [N, P, K, C], on parts of at most `most` elements, or on one."""
-    if torch.compiler.is_compiling() or features.numel() <= most:
+    if features.numel() <= most:
         return aggregate(features)
-    group = _even(features.shape[1], most // features[:, 0].numel())
-    return torch.cat([aggregate(chunk) for chunk in features.split(group, dim=1)], dim=1)
-
-
-def _even(total: int, most: int) -> int:
-    """The size that cuts `total` into the fewest, nearly equal chunks of at most `most`, and at least 1."""
-    count = -(-total // max(most, 1))
-    return -(-total // count)
+    parts = spans(features.shape[1], most // features[:, 0].numel())
+    return torch.cat([aggregate(features[:, span]) for span in parts], dim=1)

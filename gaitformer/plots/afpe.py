@@ -5,8 +5,9 @@ import torch
 from matplotlib.figure import Figure
 
 from gaitformer.errors import InputError
-from gaitformer.models.afpe import frequencies
-from gaitformer.models.base import GaitModel
+from gaitformer.models.model import GaitModel
+from gaitformer.models.temporal.positions import frequencies
+from gaitformer.models.temporal.tpa import TPA
 from gaitformer.plots.figures import FRAME, heat_map, new_figure
 
 _COMPONENTS = 5  # ten curves, as in the paper
@@ -15,11 +16,11 @@ _PERIODS = 3
 
 @torch.no_grad()
 def afpe(model: GaitModel, title: str) -> Figure:
-    if model.tpa is None or model.tpa.afpe is None:
-        raise InputError(f"this model has no AFPE: it is {model.config.description}")
-    period, components = model.config.period, model.config.components
+    if not isinstance(tpa := model.temporal, TPA) or tpa.afpe is None:
+        raise InputError(f"this model has no AFPE: it is {model.description}")
+    period, components = tpa.period, tpa.afpe.bases.shape[1] // 2
     numbers = np.arange(_PERIODS * period)
-    bases, table = model.tpa.afpe.bases[numbers % period], model.tpa.afpe()[numbers % period]
+    bases, table = tpa.afpe.bases[numbers % period], tpa.afpe()[numbers % period]
     figure = new_figure(f"AFPE with a period of {period} and T_d = {components}: {title}", 10, 7.5)
     top, middle, bottom = figure.subplots(3, 1, sharex=True, height_ratios=[1, 2, 1])
     for index, k in enumerate(frequencies(period, components)[:_COMPONENTS].tolist()):

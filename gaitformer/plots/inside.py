@@ -10,8 +10,10 @@ from torch import Tensor
 from gait_kernels.decomposition.reference import decompose
 from gaitformer.data.sampling import model_input
 from gaitformer.data.sequence import Sequence
-from gaitformer.models.attention import CrossAttention
-from gaitformer.models.base import GaitModel
+from gaitformer.fusion.transform import plain_copy
+from gaitformer.models.model import GaitModel
+from gaitformer.models.temporal.tam import CrossAttention
+from gaitformer.models.temporal.tpa import TPA
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ class Inside:
 def look_inside(model: GaitModel, walk: Sequence, frames: int, title: str) -> Inside:
     """On the walk's first `frames` frames, all of them."""
     clip, given = model_input(torch.tensor(walk.frames[:frames])), torch.tensor(walk.frame_numbers[:frames])
+    model = plain_copy(model)
+    vars(model.backbone)["max_before_bands"] = False  # the figures need every step
     features, numbers, _ = model.encode(clip[None], given[None])
-    assert numbers is not None
-    silhouettes, tpa = clip[torch.searchsorted(given, numbers[0])], model.tpa
+    silhouettes, tpa = clip[torch.searchsorted(given, numbers[0])], model.temporal
     known = (title, silhouettes, numbers[0].numpy(), model.config.period, features[0])
-    if tpa is None:
+    if not isinstance(tpa, TPA):
         return Inside(*known)
 
     weights: list[Tensor] = []

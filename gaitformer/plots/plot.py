@@ -76,5 +76,5 @@ def _draw(
     if kind == "afpe":
         return afpe.afpe(model, str(paths[0]))
     sequence = read_sequence(path) if path else synthetic_walk(frames)
-    title = f"{model.config.description}, on {path or 'a synthetic walker'}"
+    title = f"{model.description}, on {path or 'a synthetic walker'}"
     return getattr(walk, kind)(inside.look_inside(model, sequence, frames, title))

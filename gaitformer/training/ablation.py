@@ -25,8 +25,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gaitformer import registry
-from gaitformer.config.files import dump_config, flatten_config, parse_config
+from gaitformer.config.files import dotted_settings, dump_config, parse_config
 from gaitformer.config.schema import Config
+from gaitformer.config.settings import differences
 from gaitformer.console import console, duration, exit_status, track
 from gaitformer.data.description import dataset_named
 from gaitformer.data.source import Data, default_workers, in_order, open_dataset
@@ -44,9 +45,8 @@ from gaitformer.outputs import (
     write_output,
 )
 from gaitformer.training.ablation_grids import Variant, read_grid
+from gaitformer.training.api import train
 from gaitformer.training.checkpoint import summarise_data
-from gaitformer.training.data import load_training_data
-from gaitformer.training.loop import Job, train
 from gaitformer.training.signals import stop_requests
 
 FORMAT_VERSION = 1
@@ -122,7 +122,11 @@ def ablate(
         results = gaitformer.ablate("components", "casiab-small", data=store, out="runs/ablation", steps=2000)
         print(results.rank1["full"]["NM"]["mean"])
     """
-    variants, out, seeds = read_grid(str(grid), str(config), settings), Path(out), list(seeds)
+    variants, out, seeds = (
+        read_grid(str(grid), str(config), dotted_settings(settings)),
+        Path(out),
+        list(seeds),
+    )
     if len(set(seeds)) < len(seeds):
         raise InputError("--seeds names a seed twice")
     check_outputs({ABLATION_JSON: out / "results.json", ABLATION_CSV: out / "results.csv"})
@@ -152,9 +156,7 @@ def ablate(
 
 def _train_and_score(cell: Cell, slot: int, devices: list[str], **options: Any) -> None:
     config, device = replace(cell.variant.config, seed=cell.seed), devices[slot % len(devices)]
-    sequences, partition, split = load_training_data(options["data"], config.split, options["subject_level"])
-    job = Job(cell.run, options["fused"], pick_device(device), resume=True)
-    train(replace(config, split=split), sequences, job, partition)
+    train(config, out=cell.run, resume=True, device=device, **options)
     console.print(
         str(evaluate(cell.run, dataset=config.split.dataset, json=cell.scores, device=device, **options))
     )
@@ -212,9 +214,8 @@ def _check_same(folder: Path, config: Config, data: DataDigest) -> None:
         raise InputError(f"{folder} has no readable {_RECORD}; {advice}") from None
     if not same_data:
         raise InputError(f"{folder} was trained on other data; {advice}")
-    for (name, was), now in zip(flatten_config(before).items(), flatten_config(config).values(), strict=True):
-        if was != now:
-            raise InputError(f"{folder} was trained with {name} {was}, not {now}; {advice}")
+    for name, (was, now) in differences(before, config).items():
+        raise InputError(f"{folder} was trained with {name} {was}, not {now}; {advice}")
 
 
 def run_cells(cells: list[Cell], work: Callable[[Cell, int], None], jobs: int) -> list[Cell]:

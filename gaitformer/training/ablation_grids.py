@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gaitformer.config.files import dotted_settings, load_config, read_yaml
 from gaitformer.config.schema import Config
+from gaitformer.config.settings import unused_settings
 from gaitformer.errors import InputError
 
 _GRIDS = Path(__file__).parent / "grids"
@@ -40,6 +41,8 @@ def read_grid(source: str, base: str, common: dict[str, str]) -> list[Variant]:
 
 
 def _variant(name: str, own: object, path: Path, base: str, common: dict[str, str]) -> Variant:
+    from gaitformer.training.starting import check_config  # the command's help needs no torch
+
     try:
         if not _NAME.fullmatch(name) or name.casefold().startswith("results."):
             raise InputError("a name has up to 64 letters, digits, spaces and -+=._, and is not results.*")
@@ -47,6 +50,9 @@ def _variant(name: str, own: object, path: Path, base: str, common: dict[str, st
         if "seed" in given:
             raise InputError("seeds are given with --seeds")
         config = load_config(base, common | given)
+        if idle := given.keys() & unused_settings(config).keys():
+            raise InputError(f"{min(idle)} has no effect, since none of this model's parts takes it")
+        check_config(config)
     except InputError as error:
         raise InputError(f"{path}: variant {name!r}: {error}") from None
     return Variant(name, config)

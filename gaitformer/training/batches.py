@@ -1,8 +1,8 @@
 """Training batches: drawn on the host, ahead of their step, and finished on the device."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +10,22 @@ from torch import Tensor
 
 from gaitformer import distributed
 from gaitformer.config.schema import Config
-from gaitformer.data.augment import apply_augmentation, draw_augmentation
+from gaitformer.data.augment import Drawn, apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import BatchSampler
 from gaitformer.data.source import in_order
+from gaitformer.errors import InputError
 from gaitformer.training.step import Batch
 
 
 class HostBatch(NamedTuple):
-    frames: Tensor  # uint8 [N, T, 64, 64]
-    frame_numbers: Tensor
-    labels: Tensor
-    warps: Tensor | None
-    erasures: Tensor | None
+    tensors: list[Any]  # uint8 frames [N, T, 64, 64], their numbers, the labels, and any warps and erasures
+    edits: list[list[Callable[..., Tensor]]]
 
     def finish(self, device: torch.device) -> Batch:
         """Copy, scale and augment. From pinned memory, none of it waits for the device."""
-        moved = HostBatch._make(None if x is None else x.to(device, non_blocking=True) for x in self)
-        return Batch(apply_augmentation(moved.frames, moved.warps, moved.erasures), *moved[1:3])
+        moved: list[Any] = [None if x is None else x.to(device, non_blocking=True) for x in self.tensors]
+        frames, numbers, labels, warps, erasures = moved
+        return Batch(apply_augmentation(frames, Drawn(warps, erasures, self.edits)), numbers, labels)
 
 
 def draw_on_host(
@@ -36,14 +35,16 @@ def draw_on_host(
     rng = np.random.default_rng([config.seed, step])
     share = share or distributed.share(config.batch.subjects * config.batch.sequences)
     clips, labels = sampler.draw(rng, share)
-    warps, erasures = (
-        None if x is None else x[share] for x in draw_augmentation(len(labels), config.augment, rng)
-    )
-    batch = HostBatch(clips.frames, clips.frame_numbers, labels, warps, erasures)
+    if clips.lengths is not None or (clips.frame_numbers.diff() < 0).any():
+        raise InputError(
+            f"the sampler {config.batch.sampler} must give clips of one length, with frames in order"
+        )
+    warps, erasures, edits = draw_augmentation(len(labels), config.augment, rng, share)
+    tensors = [clips.frames, clips.frame_numbers, labels, warps, erasures]
     if device.type != "cuda":
-        return batch
+        return HostBatch(tensors, edits)
     with torch.cuda.device(device):  # a new thread starts on GPU 0
-        return HostBatch._make(None if x is None else x.pin_memory() for x in batch)
+        return HostBatch([None if x is None else x.pin_memory() for x in tensors], edits)
 
 
 def draw_batch(

@@ -1,15 +1,16 @@
 """Everything that resuming needs, in one file that is replaced atomically.
 
-The learning rate and every batch are functions of the settings and the step, so those two are the whole state
-of the schedule and of the sampler. Nothing in the file depends on the devices or the path.
+The learning rate, every batch and all random draws are functions of the settings and the step, so those
+two are the whole state of the schedule and of the sampler. Nothing in the file depends on devices or path.
 """
 
 import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from gaitformer.config.files import dump_config, parse_config
 from gaitformer.config.schema import Config
@@ -23,7 +24,6 @@ from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
 from gaitformer.training.step import Stepper
 
 FORMAT_VERSION = "1"
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _SAMPLED = 256
 
 
@@ -77,41 +77,50 @@ def read_header(folder: Path) -> Header | None:
     return Header(int(metadata["step"]), settings, data, seen)
 
 
+def trained_state(stepper: Stepper) -> dict[str, Any]:
+    """The weights of the model and of the losses, and the optimiser's state as `key.parameter`."""
+    state = stepper.model.state_dict(prefix="model.") | stepper.objective.state_dict(prefix="loss.")
+    for name, parameter in _parameters(stepper).items():
+        state |= {f"{key}.{name}": x for key, x in stepper.optimizer.state.get(parameter, {}).items()}
+    return state
+
+
+def _parameters(stepper: Stepper) -> dict[str, Tensor]:
+    return dict([*stepper.model.named_parameters(), *stepper.objective.named_parameters("loss")])
+
+
 def save_checkpoint(folder: Path, stepper: Stepper, header: Header) -> None:
-    tensors = {f"model.{name}": tensor for name, tensor in stepper.model.state_dict().items()}
-    for name, parameter in stepper.model.named_parameters():
-        tensors |= {
-            f"{key}.{name}": value for key, value in stepper.optimizer.state.get(parameter, {}).items()
-        }
+    state = trained_state(stepper)
     metadata = {"step": str(header.step), "config": dump_config(header.config)}
     metadata |= {"data": json.dumps(asdict(header.data)), "scaler": json.dumps(stepper.scaler.state_dict())}
+    metadata |= {"numbers": json.dumps({name: x for name, x in state.items() if not isinstance(x, Tensor)})}
     metadata |= {TRAINED_ON: header.seen.to_text()} if header.seen else {}
-    write_tensors(folder / CHECKPOINT, tensors | {"random": torch.get_rng_state()}, FORMAT_VERSION, metadata)
+    tensors = {name: x for name, x in state.items() if isinstance(x, Tensor)}
+    write_tensors(folder / CHECKPOINT, tensors, FORMAT_VERSION, metadata)
 
 
 def restore_checkpoint(folder: Path, stepper: Stepper) -> int:
     """Returns its step."""
     tensors, metadata = read_tensors(folder / CHECKPOINT, FORMAT_VERSION)
-    model, optimizer = stepper.model, stepper.optimizer
-    parameters = dict(model.named_parameters()) if int(metadata["step"]) else {}
-    expected = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    for name, parameter in parameters.items():
-        expected |= {f"{key}.{name}": torch.zeros(()) if key == "step" else parameter for key in _MOMENTS}
-    if misfit := first_misfit(expected | {"random": torch.get_rng_state()}, tensors):
+    weights, parameters = trained_state(stepper), _parameters(stepper)
+    misfit = first_misfit(weights, {x: y for x, y in tensors.items() if x.startswith(("model.", "loss."))})
+    states: dict[Tensor, dict[str, Any]] = {}
+    for full_name, x in (tensors | json.loads(metadata.get("numbers", "{}"))).items():
+        key, _, name = full_name.partition(".")
+        if full_name not in weights and name in parameters:
+            # A copy is aligned in memory as a running optimiser's tensor is, and outlives the file.
+            states.setdefault(parameters[name], {})[key] = x.clone() if isinstance(x, Tensor) else x
+    for group in stepper.optimizer.param_groups:
+        if len({frozenset(states[x]) for x in group["params"] if x in states}) > 1:
+            misfit = misfit or "the optimiser's state"
+    if misfit:
         raise InputError(f"{folder / CHECKPOINT} does not fit its own settings, at {misfit!r}")
 
-    model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
-    names = {parameter: name for name, parameter in parameters.items()}
-    order = [
-        parameter for group in optimizer.param_groups for parameter in group["params"] if parameter in names
-    ]
-    # The copies are aligned in memory as a running optimiser's are, and outlive the file.
-    state = {
-        index: {key: tensors[f"{key}.{names[x]}"].clone() for key in _MOMENTS}
-        for index, x in enumerate(order)
-    }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for prefix, module in (("model.", stepper.model), ("loss.", stepper.objective)):
+        module.load_state_dict({name: tensors[prefix + name] for name in module.state_dict()})
+    order = [parameter for group in stepper.optimizer.param_groups for parameter in group["params"]]
+    state = {index: states[x] for index, x in enumerate(order) if x in states}
+    stepper.optimizer.load_state_dict(stepper.optimizer.state_dict() | {"state": state})
     if scaler := json.loads(metadata.get("scaler", "{}")):
         stepper.scaler.load_state_dict(scaler)
-    torch.set_rng_state(tensors["random"])
     return int(metadata["step"])

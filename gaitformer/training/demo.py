@@ -21,7 +21,7 @@ from gaitformer.inference.embedding import BatchEmbedder
 from gaitformer.outputs import PathLike
 from gaitformer.run_folder import check_unused
 from gaitformer.training.data import load_training_data
-from gaitformer.training.loop import Job, train
+from gaitformer.training.loop import Job, run_job
 from gaitformer.training.starting import initial_model
 
 
@@ -46,7 +46,7 @@ def demo(out: PathLike | None = None, steps: int | None = None, device: str = "a
     for subject in track(sorted(subject_numbers(f"{config.split.train},{config.split.test}")), "Rendering"):
         write_walkers(data, subject)
     seen, split, _ = load_training_data(data, config.split)
-    models = initial_model(config, fused=True).to(where), train(config, seen, Job(out, True, where), split)
+    models = initial_model(config, fused=True).to(where), run_job(config, seen, Job(out, True, where), split)
 
     with open_dataset(data) as opened:
         unseen = load_sequences(opened, select(opened.labels, split, "test", data), split.test, "test")

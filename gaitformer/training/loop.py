@@ -9,21 +9,24 @@ import torch
 
 from gaitformer import distributed
 from gaitformer.config.schema import Config
+from gaitformer.config.settings import unused_settings
 from gaitformer.console import console, duration, track
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sampling import BatchSampler
+from gaitformer.data.sampling import BatchSampler, build_sampler
 from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Sequence
-from gaitformer.devices import DTYPES, describe_path, pick_precision, repeatable
+from gaitformer.devices import DTYPES, pick_precision, repeatable
 from gaitformer.errors import InputError, NotFinite, Stopped, TrainingError, is_out_of_memory
-from gaitformer.models.base import GaitModel
+from gaitformer.fusion.agreement import check_paths_agree
+from gaitformer.fusion.report import describe_path, has_fused_operations, left_alone
+from gaitformer.models.model import GaitModel
 from gaitformer.outputs import lock_folder
-from gaitformer.run_folder import LOGS, PARTITION, check_unused
+from gaitformer.profiling import stage, tracing
+from gaitformer.run_folder import LOGS, PARTITION, TEXT_LOG, TRACE, check_unused
 from gaitformer.runs import Run, partition_bytes
-from gaitformer.training.agreement import check_paths_agree
 from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
-from gaitformer.training.monitor import Monitor
+from gaitformer.training.monitor import Monitor, TextLog
 from gaitformer.training.saving import Saver
 from gaitformer.training.signals import stop_requests
 from gaitformer.training.starting import (
@@ -52,9 +55,11 @@ class Job:
     resume: bool = False
     overridden: set[str] = field(default_factory=set)  # the settings that the command line gave
     other_people: bool = False  # the data's subjects only share their names with those of `init`
+    profile: bool = False
+    log: TextLog = field(default_factory=TextLog)
 
 
-def train(
+def run_job(
     config: Config, sequences: list[Sequence], job: Job, partition: Partition | None = None
 ) -> GaitModel:
     """Nothing is written until the data and, if fused, the kernels have passed their checks."""
@@ -73,7 +78,7 @@ def train(
     else:
         seen = (saved and saved.seen) or Seen().then(config, labels)
     sequences, validation = hold_out(sequences, config, frozenset(seen.stages[-1].held_out))
-    sampler = BatchSampler(sequences, config.batch, config.model.period)
+    sampler = build_sampler(config, sequences)
     header = Header(saved.step if saved else 0, config, data, seen)
     _check_processes(header, job)
 
@@ -87,7 +92,7 @@ def train(
             console.print(f"{job.out} has no checkpoint yet, so the run starts at step 1.")
         saver = Saver(job.out, stepper, header)
         try:
-            _run_steps(stepper, sampler, validation, saver, job, partition)
+            _run_steps(sampler, validation, saver, job, partition)
         except (NotFinite, RuntimeError, MemoryError) as error:
             raise _explained(error, saver) from None
     return stepper.model
@@ -106,10 +111,12 @@ def _check_processes(header: Header, job: Job) -> None:
 
 def _set_up(config: Config, sampler: BatchSampler, job: Job, first: Run | None) -> Stepper:
     precision = pick_precision(config.precision, job.device)
-    console.print(describe_path(job.fused, job.device, precision, config.model))
     model = initial_model(config, job.fused).to(job.device)
-    console.print(f"Model: {config.model.description}, {model.count_parameters():,} parameters.")
-    if job.fused and config.model.has_fused_operations:
+    console.print("\n".join([describe_path(model, precision), *left_alone(model)]))
+    console.print(f"Model: {model.description}, {model.count_parameters():,} parameters.")
+    if unused := unused_settings(config):
+        console.print(f"These settings have no effect, since no chosen part takes them: {', '.join(unused)}.")
+    if has_fused_operations(model):
         frames, numbers, _ = draw_batch(sampler, config, 0, job.device, slice(_CHECKED_CLIPS))
         error = check_paths_agree(model, frames, numbers, DTYPES[precision])
         console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
@@ -138,23 +145,31 @@ def _claim(held: ExitStack, folder: Path, saved: Header | None, partition: Parti
 
 
 def _run_steps(
-    stepper: Stepper, sampler: BatchSampler, validation: Validation | None, saver: Saver, job: Job,
-    partition: Partition | None,
-) -> None:  # fmt: skip
-    config, done = stepper.config, saver.header.step
+    sampler: BatchSampler, validation: Validation | None, saver: Saver, job: Job, partition: Partition | None
+) -> None:
+    stepper, config, done = saver.stepper, saver.header.config, saver.header.step
     steps = range(done + 1, config.steps + 1)
     workers = (2 if job.device.type == "cuda" else 0) if job.workers is None else job.workers
     with ExitStack() as stack:
         stop_requested = stack.enter_context(stop_requests())
         saver.begin(partition)
+        job.log.open(job.out / TEXT_LOG)
         monitor = stack.enter_context(closing(Monitor(job.out / LOGS, config, done)))
         batches = stack.enter_context(closing(stream_batches(sampler, config, steps, job.device, workers)))
         if distributed.size() > 2:
             stepper.settle(draw_batch(sampler, config, 0, job.device))
+        traced = None
+        if job.profile and steps and distributed.rank() == 0:
+            traced = stack.enter_context(tracing(job.out / TRACE, len(steps)))
+            console.print(f"A trace of a few steps will be in {job.out / TRACE}. Open it in Perfetto.")
         for step in track(steps, "Training"):
-            lr = learning_rate(step, config.steps, config.optimizer)
-            monitor.record(stepper.gradients(next(batches)))
+            with stage("batch"):
+                batch, lr = next(batches), learning_rate(step, config)
+            stepper.seed(step)
+            monitor.record(stepper.gradients(batch))
             stepper.update(lr)
+            if traced:
+                traced()
             stop, last = stop_requested(), step == config.steps
             saving = stop or last or step % config.save_every == 0
             validating = validation and (last or step % config.validation.every == 0)

@@ -1,11 +1,17 @@
-"""The temporal triplet loss (Eq. 6 and 7), and its sum with a classification loss (Eq. 8)."""
+"""The losses: the temporal triplet loss (Eq. 6 and 7), classification losses, and their sum (Eq. 8)."""
+
+from functools import reduce
+from operator import add
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from gaitformer.config.schema import Config
-from gaitformer.models.base import GaitModel
+from gaitformer.config.limits import require
+from gaitformer.config.schema import LossConfig
+from gaitformer.errors import InputError
+from gaitformer.models.model import GaitModel
+from gaitformer.registry import asked_for, register
 from gaitformer.training.arcface import arcface_loss
 
 
@@ -39,26 +45,88 @@ def triplet_loss(embeddings: Tensor, labels: Tensor, margin: float) -> tuple[Ten
     return (total / active.clamp(min=1)).mean(), active.float().mean()
 
 
-def cross_entropy(features: Tensor, classifier: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Averaged over sequences and parts, for features [N, P, D] and a linear classifier [P, classes, D]."""
-    logits = features.transpose(0, 1) @ classifier.mT
-    return F.cross_entropy(logits.flatten(0, 1), labels.repeat(len(classifier)), label_smoothing=smoothing)
+@register("loss", "triplet")
+def triplet(embeddings: Tensor, labels: Tensor, parts: int, margin: float = 0.2) -> dict[str, Tensor]:
+    """The triplet loss of each body part, over all triplets in the batch.
+
+    Args:
+        margin: Margin of the triplet loss.
+    """
+    require(locals(), "loss.triplet_", "margin", 0)
+    loss, active = triplet_loss(embeddings.unflatten(1, (parts, -1)), labels, margin)
+    return {"loss": loss, "active_triplets": active}
 
 
-def training_losses(
-    model: GaitModel, embeddings: Tensor, labels: Tensor, config: Config
-) -> dict[str, Tensor]:
-    """Eq. 8 as "loss", beside its terms, for the model's output [N, P * K, D]. Call it outside autocast."""
-    head, loss = model.head, config.loss
-    embeddings = embeddings.to(head.projection.dtype).unflatten(1, (model.config.parts, -1))
-    triplet, active = triplet_loss(embeddings, labels, loss.triplet_margin)
-    total, terms = loss.triplet_weight * triplet, {"triplet": triplet}
-    if name := config.classification:
-        features = head.class_features(embeddings)
-        if name == "arcface":
-            settings = loss.arcface_scale, loss.arcface_margin, loss.label_smoothing
-            terms[name] = arcface_loss(F.normalize(features, dim=2), head.classifier, labels, *settings)
-        else:
-            terms[name] = cross_entropy(features, head.classifier, labels, loss.label_smoothing)
-        total = loss.arcface_weight * terms[name] + total
-    return {"loss": total, **terms, "active_triplets": active}
+@register("loss", "cross-entropy")
+class CrossEntropy(nn.Module):
+    """Cross-entropy of each body part's linear classifier.
+
+    Args:
+        label_smoothing: Label smoothing of the classification loss.
+    """
+
+    def __init__(self, label_smoothing: float = 0.1) -> None:
+        super().__init__()
+        require(locals(), "loss.", "label_smoothing", 0, 1)
+        self.smoothing = label_smoothing
+
+    def forward(self, features: Tensor, classifier: Tensor, labels: Tensor) -> Tensor:
+        """The mean over sequences and parts, for features [N, P, D] and a classifier [P, classes, D]."""
+        logits = (features.transpose(0, 1) @ classifier.mT).flatten(0, 1)
+        return F.cross_entropy(logits, labels.repeat(len(classifier)), label_smoothing=self.smoothing)
+
+
+@register("loss", "arcface")
+class ArcFace(CrossEntropy):
+    """ArcFace (Eq. 9): cross-entropy of each body part's cosine classifier, with an angular margin.
+
+    Args:
+        scale: Scale of ArcFace (s).
+        margin: Angular margin of ArcFace (m), in radians.
+    """
+
+    def __init__(self, scale: float = 32.0, margin: float = 0.3, label_smoothing: float = 0.1) -> None:
+        super().__init__(label_smoothing)
+        require(locals(), "loss.arcface_", "scale", 0)
+        require(locals(), "loss.arcface_", "margin", 0, 1)
+        self.scale, self.margin = scale, margin
+
+    def forward(self, features: Tensor, classifier: Tensor, labels: Tensor) -> Tensor:
+        directions = F.normalize(features, dim=2)
+        return arcface_loss(directions, classifier, labels, self.scale, self.margin, self.smoothing)
+
+
+class Objective(nn.Module):
+    """The weighted sum of a config's losses (Eq. 8). Its own parameters are those that the losses have."""
+
+    def __init__(self, config: LossConfig, model: GaitModel) -> None:
+        super().__init__()
+        sizes = {"parts": model.parts, "dim": model.embedding_shape[1], "classes": model.config.classes}
+        self.terms = {x.name: (config.weights[slot], x.build(**sizes)) for slot, x in config.parts.items()}
+        self._asked = {name: asked_for(term) for name, (_, term) in self.terms.items()}
+        self.learned = nn.ModuleList(term for _, term in self.terms.values() if isinstance(term, nn.Module))
+        for name, asked in self._asked.items():
+            if "classifier" in asked and not hasattr(model.head, "classifier"):
+                raise InputError(f"the loss {name} needs a classifier, and this model's head has none")
+
+    def forward(self, model: GaitModel, embeddings: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The sum as "loss", beside its terms, for embeddings [N, P * K, D]. Call it outside autocast."""
+        embeddings = embeddings.to(torch.promote_types(embeddings.dtype, next(model.parameters()).dtype))
+        offered = {
+            "embeddings": embeddings,
+            "labels": labels,
+            "classifier": getattr(model.head, "classifier", None),
+        }
+        if any("features" in asked for asked in self._asked.values()):
+            offered["features"] = model.head.class_features(embeddings.unflatten(1, (model.parts, -1)))
+        terms: dict[str, Tensor] = {}
+        for name, (_, term) in self.terms.items():
+            result = term(**{key: x for key, x in offered.items() if key in self._asked[name]})
+            result = result if isinstance(result, dict) else {"loss": result}
+            if not isinstance(result.get("loss"), Tensor) or result["loss"].ndim:
+                raise InputError(f"the loss {name} must return a tensor with no axes, such as a mean")
+            terms |= {name if key == "loss" else key: x for key, x in result.items()}
+        return {
+            "loss": reduce(add, (weight * terms[name] for name, (weight, _) in self.terms.items())),
+            **terms,
+        }

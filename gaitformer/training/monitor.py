@@ -1,7 +1,9 @@
-"""Reports training to the terminal and to TensorBoard, and finds the step at which a loss was not finite."""
+"""Reports training to the terminal, a text file and TensorBoard, and notices a loss that is not finite."""
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -10,8 +12,43 @@ from torch.utils.tensorboard import SummaryWriter
 
 from gaitformer import distributed
 from gaitformer.config.schema import Config
-from gaitformer.console import console, duration
+from gaitformer.console import console, duration, printable_lines
 from gaitformer.errors import NotFinite
+
+
+class TextLog:
+    """A copy of what a job prints. Lines wait in memory until the run's folder may be written."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._waiting = [f"\n{time.strftime('%Y-%m-%d %H:%M:%S')}"]
+
+    def open(self, path: Path) -> None:
+        self._path = path if distributed.rank() == 0 else None
+        self.write()
+
+    def write(self, *lines: object) -> None:
+        self._waiting += map(str, lines)
+        if self._path:
+            with (
+                suppress(OSError),
+                self._path.open("a", encoding="utf-8") as file,
+            ):  # a save reports a full disk
+                print(printable_lines("\n".join(self._waiting)), file=file)
+                self._waiting = []
+
+
+@contextmanager
+def text_log() -> Iterator[TextLog]:
+    log = TextLog()
+    console.listeners.append(log.write)
+    try:
+        yield log
+    except BaseException as error:
+        log.write(f"{type(error).__name__}: {error}")
+        raise
+    finally:
+        console.listeners.remove(log.write)
 
 
 class Monitor:
@@ -22,7 +59,7 @@ class Monitor:
         first = distributed.rank() == 0
         self._writer = SummaryWriter(str(logs), purge_step=done + 1) if first else None
         self._config, self._done, self._last_loss = config, done, math.nan
-        self._terms = ["triplet", *filter(None, [config.classification])]
+        self._terms = [part.name for part in config.loss.parts.values()]
         self._pending: list[dict[str, Tensor]] = []
         self._started = self._logged = time.perf_counter()
 
@@ -35,7 +72,8 @@ class Monitor:
 
     def log(self, step: int, lr: float) -> None:
         history = {
-            name: torch.stack([losses[name] for losses in self._pending]).cpu() for name in self._pending[0]
+            name: torch.stack([losses[name] for losses in self._pending]).float().cpu()
+            for name in self._pending[0]
         }
         count = len(self._pending)
         self._check_finite(history, step - count + 1)

@@ -5,8 +5,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gait_kernels.batch_norm.reference import BatchNorm
 from gaitformer import distributed
-from gaitformer.models.base import GaitModel
+from gaitformer.fusion.chain import is_usual_norm
+from gaitformer.models.model import GaitModel
 
 
 def synchronize_norms(model: GaitModel) -> None:
@@ -15,6 +17,8 @@ def synchronize_norms(model: GaitModel) -> None:
         for owner in {module for module in model.modules() if {*module.children()} & {*model.norms()}}:
             nn.SyncBatchNorm.convert_sync_batchnorm(owner)
     for norm in model.norms():
+        if type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and is_usual_norm(norm):
+            norm.__class__ = BatchNorm  # SyncBatchNorm refuses a CPU's tensors
         norm.synchronized = True
 
 
@@ -22,7 +26,9 @@ def average_gradients(network: nn.Module) -> DistributedDataParallel:
     # Under torch.compile, DDP would cut the graph into buckets, between TPA's slots and their readers.
     torch._dynamo.config.optimize_ddp = False
     for parameter in network.parameters():
-        if 1 in parameter.shape:  # DDP compares even the stride of such an axis, and warns
+        if (
+            parameter.requires_grad and 1 in parameter.shape
+        ):  # DDP compares even the stride of such an axis, and warns
             parameter.register_hook(lambda grad: grad.flatten().view(grad.shape))
     return DistributedDataParallel(network, gradient_as_bucket_view=True)
 

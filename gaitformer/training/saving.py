@@ -8,7 +8,7 @@ import torch
 from gaitformer import distributed, runs
 from gaitformer.data.partitions import Partition
 from gaitformer.errors import NotFinite, TrainingError
-from gaitformer.training.checkpoint import Header, save_checkpoint
+from gaitformer.training.checkpoint import Header, save_checkpoint, trained_state
 from gaitformer.training.step import Stepper
 
 
@@ -34,10 +34,7 @@ class Saver:
         distributed.on_first(write)
 
     def check_finite(self, step: int) -> None:
-        state = self.stepper.optimizer.state
-        tensors = dict(self.stepper.model.state_dict())
-        for name, parameter in self.stepper.model.named_parameters():
-            tensors |= {f"AdamW's {key} for {name}": value for key, value in state.get(parameter, {}).items()}
+        tensors = {name: x for name, x in trained_state(self.stepper).items() if isinstance(x, torch.Tensor)}
         finite = torch.stack([tensor.isfinite().all() for tensor in tensors.values()]).tolist()
         if not all(finite):
             first = list(tensors)[finite.index(False)]

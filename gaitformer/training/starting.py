@@ -5,19 +5,20 @@ from pathlib import Path
 
 import torch
 
-from gaitformer.config.files import flatten_config
 from gaitformer.config.schema import Config
+from gaitformer.config.settings import differences
 from gaitformer.console import console
 from gaitformer.data.partitions import Partition
 from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
-from gaitformer.models.base import GaitModel
-from gaitformer.models.build import new_model
+from gaitformer.models.model import GaitModel
 from gaitformer.run_folder import PARTITION
-from gaitformer.runs import Run, load_run
+from gaitformer.runs import Run, build_model, load_run
 from gaitformer.tensor_files import first_misfit
 from gaitformer.training.checkpoint import DataSummary, Header
+from gaitformer.training.losses import Objective
+from gaitformer.training.step import build_optimizer, learning_rate
 
 _CLASSIFIER = "head.classifier"
 _FREE = ("log_every", "save_every")  # they change no weight
@@ -27,7 +28,19 @@ _DELIBERATE = ("steps", "micro_batch", "precision", "deterministic", "optimizer.
 def initial_model(config: Config, fused: bool) -> GaitModel:
     """The weights that training starts from. They depend on the seed, not on the path or the device."""
     torch.manual_seed(config.seed)
-    return new_model(config.model, fused)
+    return build_model(config, fused)
+
+
+def check_config(config: Config) -> None:
+    """Build each part once, so that a setting that one refuses is found before any data is read."""
+    with torch.random.fork_rng(devices=[]):
+        model = GaitModel(replace(config.model, classes=2))
+        count = 2 * config.batch.subjects
+        Objective(config.loss, model)(
+            model.eval(), torch.ones(count, *model.embedding_shape), torch.arange(count) % 2
+        )
+    build_optimizer(model, config.optimizer)
+    learning_rate(1, config)
 
 
 def read_init(run: Path) -> Run:
@@ -64,13 +77,13 @@ def seen_after(
 def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: Path) -> None:
     """The paper's second stage. The optimiser and the schedule start anew."""
     own, given = (
-        {name: x for name, x in m.state_dict().items() if name != _CLASSIFIER} for m in (model, first.model)
+        {name: x for name, x in m.state_dict().items() if not name.startswith(_CLASSIFIER)}
+        for m in (model, first.model)
     )
-    ours, theirs = flatten_config(config), flatten_config(first.config)
     changes = ", ".join(
-        f"{name} is {theirs[name]} there and {value} here"
-        for name, value in ours.items()
-        if name.startswith("model.") and name != "model.classes" and value != theirs[name]
+        f"{name} is {theirs} there and {ours} here"
+        for name, (theirs, ours) in differences(first.config, config).items()
+        if name.startswith("model.") and name != "model.classes"
     )
     if first_misfit(own, given):
         raise InputError(f"the model of {run} does not fit this one: {changes}")
@@ -78,7 +91,11 @@ def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: P
     values = sum(tensor.numel() for tensor in given.values())
     console.print(
         f"Loaded the model of {run} at step {first.step:,}: {values:,} values."
-        + (f" The classifier is new, for {config.model.classes:,} classes." if config.classification else "")
+        + (
+            f" The classifier is new, for {config.model.classes:,} classes."
+            if hasattr(model.head, "classifier")
+            else ""
+        )
     )
     if changes:
         console.print(f"Settings differ: {changes}.")
@@ -92,16 +109,21 @@ def continued_config(
         other = data if str(data) != str(saved.data) else "other frames, names or test subjects"
         raise InputError(f"{run} was trained on {saved.data}, but this data and split have {other}")
     config = replace(config, split=saved.config.split)  # they have just been found to agree
-    before = flatten_config(saved.config)
-    for name, value in flatten_config(config).items():
-        if value == before[name] or name in _FREE:
+    named = {_last_name(name) for name in overridden}
+    for name, (before, value) in differences(saved.config, config).items():
+        if name in _FREE:
             continue
-        if not (name in overridden and name.startswith(_DELIBERATE)):
-            advice = (
-                "leave out --config to resume as it was" if name not in overridden else "that cannot change"
-            )
-            raise InputError(f"{run} was trained with {name} {before[name]}, not {value}; {advice}")
-        console.print(f"From here on, {name} is {value} in place of {before[name]}.")
+        is_named = _last_name(name) in named or ("optimizer.schedule" in named and "unset" in (before, value))
+        if not (is_named and name.startswith(_DELIBERATE) and name != "optimizer.algorithm"):
+            advice = "that cannot change" if is_named else "leave out --config to resume as it was"
+            raise InputError(f"{run} was trained with {name} {before}, not {value}; {advice}")
+        console.print(f"From here on, {name} is {value} in place of {before}.")
     if config.steps < saved.step:
         raise InputError(f"{run} has trained {saved.step:,} steps already, more than {config.steps:,}")
     return config
+
+
+def _last_name(name: str) -> str:
+    """optimizer.schedule.final-lr -> optimizer.final_lr"""
+    words = name.replace("-", "_").split(".")
+    return ".".join(words[:1] + words[1:][-1:])

@@ -1,8 +1,6 @@
-"""One training step, with the paper's optimiser recipe (section 4.2)."""
+"""One training step: forward, losses, backward and the optimiser's update."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +10,12 @@ from gait_kernels import uses_triton
 from gaitformer import distributed
 from gaitformer.config.schema import Config, OptimizerConfig
 from gaitformer.devices import autocast
-from gaitformer.models.base import GaitModel
+from gaitformer.fusion.layers import restoring
+from gaitformer.fusion.transform import is_fused
+from gaitformer.models.model import GaitModel
+from gaitformer.profiling import stage
 from gaitformer.training import parallel
-from gaitformer.training.losses import training_losses
+from gaitformer.training.losses import Objective
 
 
 class Batch(NamedTuple):
@@ -25,25 +26,14 @@ class Batch(NamedTuple):
     labels: Tensor
 
 
-def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
-    """For step 1..steps: a linear warm-up to `lr`, then half a cosine down to `final_lr`."""
-    warmup = max(1, round(config.warmup * steps))
-    if step <= warmup:
-        return config.lr * step / warmup
-    remaining = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-    return config.final_lr + (config.lr - config.final_lr) * remaining
+def learning_rate(step: int, config: Config) -> float:
+    """At step 1, 2, ... `config.steps`."""
+    return config.optimizer.parts["schedule"].build(step=step, steps=config.steps, lr=config.optimizer.lr)()
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.AdamW:
-    """AdamW that decays matrices and convolutions, but no bias, norm or token."""
-    decayed, others = [], []
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and not name.endswith("_token"):
-            decayed.append(parameter)
-        else:
-            others.append(parameter)
-    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=config.lr, weight_decay=config.weight_decay, fused=True)
+def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+    built = config.parts["algorithm"].build(model=model, params=list(model.parameters()), lr=config.lr)
+    return built if isinstance(built, torch.optim.Optimizer) else built()
 
 
 class Stepper:
@@ -57,11 +47,18 @@ class Stepper:
             parallel.synchronize_norms(model)
         self.network: Any = model
         if compiled:  # outside the kernels, synchronising a norm breaks the graph
-            whole = alone or (model.fused and uses_triton(self.device))
+            whole = alone or (is_fused(model) and uses_triton(self.device))
             self.network = torch.compile(model, fullgraph=whole, dynamic=False)
         if not alone:
             self.network = parallel.average_gradients(self.network)
+        self.objective = Objective(config.loss, model).to(next(model.parameters()))
         self.optimizer = build_optimizer(model, config.optimizer)
+        if learned := list(self.objective.parameters()):  # every process gets their whole gradient
+            self.optimizer.add_param_group({"params": learned})
+        peak = config.optimizer.lr  # a group with a rate of its own keeps its ratio to this
+        self._rate_factors = [
+            float(group["lr"]) / peak if peak else 1.0 for group in self.optimizer.param_groups
+        ]
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
     def losses(self, frames: Tensor, frame_numbers: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -75,22 +72,31 @@ class Stepper:
         if chunks > 1:
             return self._in_chunks(batch, chunks)
         losses = self.losses(*batch)
-        self.scaler.scale(losses["loss"]).backward()
+        with stage("backward"):
+            self.scaler.scale(losses["loss"]).backward()
         return losses
 
     def update(self, lr: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+        for group, factor in zip(self.optimizer.param_groups, self._rate_factors, strict=True):
+            group["lr"] = lr * factor
+        with stage("update"):
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+
+    def seed(self, *numbers: int) -> None:
+        """Make what the model draws, for dropout and the like, depend only on these and on the process."""
+        seed = hash((self.config.seed, distributed.rank(), *numbers))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
     def settle(self, batch: Batch) -> None:
         """A step that changes nothing, after which DDP fixes the order in which it adds up gradients.
 
         With three processes or more that order shows in the rounding, and a resumed run would differ.
         """
-        with _restoring(self.model):
+        with restoring(self.model), restoring(self.objective):
             self.gradients(batch)
         self.optimizer.zero_grad()
 
@@ -99,33 +105,35 @@ class Stepper:
             return self.network(frames, frame_numbers)
 
     def _score(self, own: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        return training_losses(self.model, parallel.whole_batch(own, len(labels)), labels, self.config)
+        with stage("losses"):
+            return self.objective(self.model, parallel.whole_batch(own, len(labels)), labels)
 
     def _in_chunks(self, batch: Batch, count: int) -> dict[str, Tensor]:
         """Embed without gradients, take the losses over the whole batch, and replay each chunk."""
-        # A chunk takes every count-th clip. Neighbours are one person, whom its statistics would betray.
-        chunks = [(batch.frames[index::count], batch.frame_numbers[index::count]) for index in range(count)]
-        with torch.no_grad(), _restoring(self.model):
-            parts = [self._embed(*chunk) for chunk in chunks]
+        step_seed = torch.initial_seed()
+
+        def embed(index: int) -> Tensor:
+            """Every count-th clip. Neighbours are one person, whom the chunk's statistics would betray."""
+            self.seed(step_seed, index)  # the replay must drop what the first pass dropped
+            return self._embed(batch.frames[index::count], batch.frame_numbers[index::count])
+
+        with torch.no_grad(), restoring(self.model):
+            parts = [embed(index) for index in range(count)]
         own = parts[0].new_empty(len(batch.frames), *parts[0].shape[1:])
         for index, part in enumerate(parts):
             own[index::count] = part
 
         losses = self._score(own.requires_grad_(), batch.labels)
-        head = self.model.head.loss_parameters()
-        d_own, *d_head = torch.autograd.grad(self.scaler.scale(losses["loss"]), [own, *head])
+        weights = [
+            x for x in (*self.model.loss_parameters(), *self.objective.parameters()) if x.requires_grad
+        ]
+        d_own, *d_weights = torch.autograd.grad(
+            self.scaler.scale(losses["loss"]), [own, *weights], allow_unused=True
+        )
         with getattr(self.network, "no_sync", nullcontext)():
             for index in range(1, count):
-                self._embed(*chunks[index]).backward(d_own[index::count])
+                embed(index).backward(d_own[index::count])
         # DDP averages during the last backward, and waits for every parameter's gradient.
-        torch.autograd.backward([self._embed(*chunks[0]), *head], [d_own[::count], *d_head])
+        reached = [(x, d_x) for x, d_x in zip(weights, d_weights, strict=True) if d_x is not None]
+        torch.autograd.backward(*zip((embed(0), d_own[::count]), *reached, strict=True))  # type: ignore[arg-type]
         return losses
-
-
-@contextmanager
-def _restoring(module: nn.Module) -> Iterator[None]:
-    """Undo what happens to the running statistics meanwhile."""
-    before = [buffer.clone() for buffer in module.buffers()]
-    yield
-    for buffer, value in zip(module.buffers(), before, strict=True):
-        buffer.copy_(value)

@@ -12,7 +12,7 @@ from gaitformer.errors import InputError
 from gaitformer.evaluation.protocols import Protocol, protocol_of
 from gaitformer.evaluation.scoring import apply_protocol
 from gaitformer.inference.embedding import BatchEmbedder
-from gaitformer.models.base import GaitModel
+from gaitformer.models.model import GaitModel
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A backbone for inference, with each norm folded into the convolution before it. It has no gradient."""
+"""A convolution for inference, with the batch norm after it folded into its weights. It has no gradient."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,68 +10,76 @@ from torch import Tensor, nn
 from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, bias_coefficients
 from gait_kernels.horizontal_pool import op as horizontal_pool
-from gait_kernels.maps import SLOPE, to_maps, to_pixels
+from gait_kernels.maps import to_maps, to_pixels
 from gait_kernels.norm_activation import op as norm_activation
 from gait_kernels.winograd import Winograd, pays_off, transform
 
 
 class FoldedLayer(NamedTuple):
-    """A convolution, its bias, LeakyReLU, and a 2x2 max pool if `pool`."""
-
     weight: Tensor
     bias: Tensor
     coefficients: Tensor  # the bias, as the kernels take it
-    stride: tuple[int, ...]
-    pool: bool
+    geometry: tuple[Any, ...]  # stride, padding, dilation and groups
     winograd: Winograd | None  # the weight again, where that is quicker on a CPU
 
-    def convolve(self, maps: Tensor, bias: Tensor | None) -> Tensor:
-        return F.conv2d(maps, self.weight, bias, self.stride, self.weight.shape[2] // 2)
+    def convolve(self, maps: Tensor) -> Tensor:
+        """The convolution and the norm."""
+        if self.winograd is None or torch.compiler.is_compiling():
+            return F.conv2d(maps, self.weight, self.bias, *self.geometry)
+        return self.winograd.convolve(maps).add_(self.bias[:, None, None])
+
+    def activate(self, maps: Tensor, slope: float, pool: bool) -> Tensor:
+        """The convolution and the norm, LeakyReLU(slope), and a 2x2 max pool if `pool`."""
+        return dispatch(_activate_in_triton, _activate, maps, self, slope, pool)
+
+    def pool_bands(self, maps: Tensor, slope: float, steps: int, bands: Sequence[int]) -> Tensor:
+        """The convolution, the norm, LeakyReLU and horizontal pooling: [N T, C, H, W] -> [N, P, T, C']."""
+        return dispatch(_bands_in_triton, _bands, maps, self, slope, steps, bands)
 
 
 @torch.no_grad()
-def fold_layer(
-    conv: nn.Conv2d, norm: Any, pool: bool, size: Sequence[int], dtype: torch.dtype
-) -> FoldedLayer:
-    """`conv` has no bias, and is padded by half its width; `size` is its output's height and width."""
+def fold_layer(conv: nn.Conv2d, norm: Any, size: Sequence[int], dtype: torch.dtype) -> FoldedLayer:
+    """For inputs of the height and width `size`, to compute in `dtype`. `conv` pads with zeros."""
     wide = torch.promote_types(dtype, torch.float32)
     scale = norm.weight.to(wide) * (norm.running_var.to(wide) + norm.eps).rsqrt()
     weight = (
         (conv.weight * scale[:, None, None, None]).to(dtype).contiguous(memory_format=torch.channels_last)
     )
-    bias = norm.bias - norm.running_mean * scale
-    quicker = conv.stride == (1, 1) and pays_off(weight, *size) and not torch.compiler.is_compiling()
-    winograd = transform(weight, *size) if quicker else None
-    return FoldedLayer(weight, bias.to(dtype), bias_coefficients(bias), conv.stride, pool, winograd)
+    bias = norm.bias - (norm.running_mean if conv.bias is None else norm.running_mean - conv.bias) * scale
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+    quicker = geometry == ((1, 1), (1, 1), (1, 1), 1) and not torch.compiler.is_compiling()
+    winograd = transform(weight, *size) if quicker and pays_off(weight, *size) else None
+    return FoldedLayer(weight, bias.to(dtype), bias_coefficients(bias), geometry, winograd)
 
 
-@torch.no_grad()
-def encode_folded(maps: Tensor, layers: Sequence[FoldedLayer], steps: int, bands: Sequence[int]) -> Tensor:
-    """The layers, then horizontal pooling: [N T, C, H, W] -> [N, P, T, C']. The last layer has no pool."""
-    return dispatch(_in_triton, _in_pytorch, maps.to(layers[0].weight.dtype), layers, steps, bands)
-
-
-def _in_triton(maps: Tensor, layers: Sequence[FoldedLayer], steps: int, bands: Sequence[int]) -> Tensor:
+def _unbiased(maps: Tensor, layer: FoldedLayer) -> tuple[Any, ...]:
     """cuDNN would add the bias in a pass of its own, so the kernel that follows adds it."""
-    for layer in layers[:-1]:
-        pixels = to_pixels(layer.convolve(maps, None))
-        maps = to_maps(norm_activation.forward(pixels, *Normalization(layer.coefficients), layer.pool, None))
-    pixels = to_pixels(layers[-1].convolve(maps, None))
-    return horizontal_pool.forward(pixels, *Normalization(layers[-1].coefficients), steps, list(bands))
+    return to_pixels(F.conv2d(maps, layer.weight, None, *layer.geometry)), *Normalization(layer.coefficients)
 
 
-def _in_pytorch(maps: Tensor, layers: Sequence[FoldedLayer], steps: int, bands: Sequence[int]) -> Tensor:
-    """Pools come before the activation, without indices, and all bands from one pass over each row."""
-    for layer in layers:
-        if layer.winograd is None:
-            maps = layer.convolve(maps, layer.bias)
-        else:
-            maps = layer.winograd.convolve(maps).add_(layer.bias[:, None, None])
-        if layer.pool:
-            pixels = to_pixels(maps)[:, : maps.shape[2] // 2 * 2, : maps.shape[3] // 2 * 2]
-            pairs = torch.maximum(pixels[:, ::2], pixels[:, 1::2])
-            maps = to_maps(torch.maximum(pairs[:, :, ::2], pairs[:, :, 1::2]))
-        maps = F.leaky_relu_(maps, SLOPE)
-    means, peaks = to_pixels(maps).mean(dim=2), to_pixels(maps).amax(dim=2)
+def _activate_in_triton(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
+    return to_maps(norm_activation.forward(*_unbiased(maps, layer), pool, None, slope))
+
+
+def _bands_in_triton(
+    maps: Tensor, layer: FoldedLayer, slope: float, steps: int, bands: Sequence[int]
+) -> Tensor:
+    return horizontal_pool.forward(*_unbiased(maps, layer), steps, list(bands), slope)
+
+
+def _activate(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
+    """The pool comes before the activation, and keeps no indices."""
+    maps = layer.convolve(maps)
+    if pool:
+        pixels = to_pixels(maps)[:, : maps.shape[2] // 2 * 2, : maps.shape[3] // 2 * 2]
+        pairs = torch.maximum(pixels[:, ::2], pixels[:, 1::2])
+        maps = to_maps(torch.maximum(pairs[:, :, ::2], pairs[:, :, 1::2]))
+    return F.leaky_relu_(maps, slope) if slope else F.relu_(maps)
+
+
+def _bands(maps: Tensor, layer: FoldedLayer, slope: float, steps: int, bands: Sequence[int]) -> Tensor:
+    """All bands come from one pass over each row."""
+    pixels = to_pixels(_activate(maps, layer, slope, False))
+    means, peaks = pixels.mean(dim=2), pixels.amax(dim=2)
     parts = [means.unflatten(1, (n, -1)).mean(dim=2) + peaks.unflatten(1, (n, -1)).amax(dim=2) for n in bands]
     return torch.cat(parts, dim=1).unflatten(0, (-1, steps)).transpose(1, 2)

@@ -47,17 +47,17 @@ def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: An
             "call torch.func.jvp or jacfwd inside `with gait_kernels.without_triton():`"
         )
     on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
-    with _nvtx_range(name), on_device:
+    with nvtx_range(name), on_device:
         return wrapper(*(_prepare(argument) for argument in (first, *others)))
 
 
-def _nvtx_range(name: str) -> AbstractContextManager[Any]:
+def nvtx_range(name: str, domain: str = "gait_kernels") -> AbstractContextManager[Any]:
     """A profiler's label. A checkout that was never installed may lack nvtx, and runs without labels."""
     if not _NVTX_INSTALLED:
         return nullcontext()
     import nvtx
 
-    return nvtx.annotate(name, domain="gait_kernels")
+    return nvtx.annotate(name, domain=domain)
 
 
 def _prepare(argument: Any) -> Any:

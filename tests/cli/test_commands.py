@@ -99,11 +99,14 @@ EVAL = "eval {run} --data {data}"
         ("score {config} --protocol casia-b", "not a .npz file"),
         ("prepare {data} {out} --partition {config}", "header names a training column"),
         ("prepare {data} {out} --test-share 0.5", "a seeded split is for own data"),
-        (f"{TRAIN} --model.temporal micro-motion", "must be tam or decoder or max for GaitFormer"),
+        (f"{TRAIN} --model.temporal motion", "The known ones are decoder, max"),
         (f"{TRAIN} --model.temporal max --model.position afpe", "needs model.temporal tam or decoder"),
         (f"{TRAIN} --model.architecture gaitset --loss.classifier arcface", "which has no classifier"),
-        (f"{TRAIN} --model.architecture gaitpart --model.local_bands [3,1]", "must divide the rows"),
-        (f"{TRAIN} --model.local_bands [2,2]", "must be [] for GaitFormer"),
+        (
+            f"{TRAIN} --model.architecture gaitpart --model.local_bands [3,1]",
+            "must each divide the backbone's",
+        ),
+        (f"{TRAIN} --model.local_bands [2,2]", "needs model.backbone gaitgl or gaitpart"),
         (f"{TRAIN} --batch.span 5", "at least batch.frames (6)"),
         ("embed {run} {out} --out {out}.npz", "does not exist"),
         ("embed {run} {config} --out {out}.npz", ".yaml is not a supported format"),
@@ -151,9 +154,18 @@ def test_the_demo_learns_and_its_next_command_works(tmp_path, monkeypatch, capsy
     assert (tmp_path / "runs/demo-2/model.safetensors").is_file()
 
 
+def test_the_help_of_train_lists_every_part_s_settings(capsys):
+    assert gaitformer("train", "--help") == gaitformer("--version") == 0
+    text = capsys.readouterr().out
+    assert all(
+        f"--{name} " in text for name in ("steps", "model.blocks", "loss.arcface_scale", "augment.flip")
+    )
+    assert re.search(r"^gaitformer \d+\.\d+\.\d+$", text, re.MULTILINE)
+
+
 def test_help_needs_no_torch():
-    result = run_python("-X", "importtime", "-m", "gaitformer", "train", "--help")
-    assert "--model.blocks" in result.stdout
+    result = run_python("-X", "importtime", "-m", "gaitformer", "eval", "--help")
+    assert "--plugin" in result.stdout
     assert not re.search(r"\| +(torch|matplotlib|onnx)$", result.stderr, re.MULTILINE)
 
 

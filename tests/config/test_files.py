@@ -2,9 +2,10 @@ import pytest
 
 from gaitformer.config.files import dump_config, load_config, preset_names
 from gaitformer.config.schema import Config
-from gaitformer.config.settings import describe_settings
+from gaitformer.config.settings import known_parts, own_settings, unused_settings
 from gaitformer.config.split import subject_numbers
 from gaitformer.errors import InputError
+from gaitformer.training.starting import check_config
 
 
 def test_the_paper_presets_hold_section_4_2():
@@ -55,6 +56,16 @@ def test_a_file_overrides_its_base_and_the_command_line_overrides_both(tmp_path,
         ("model: small", "model must hold indented settings"),
         ("lr: 0.1", "did you mean 'optimizer.lr'"),
         ("steps: many", "steps must be a whole number, got 'many'"),
+        ("model.backbone: gaitpar", "no backbone called 'gaitpar'. The known ones are .*gaitpart.*--plugin"),
+        ("model.backbone.width: 8", "the backbone gaitformer has the settings stages, stem_stride"),
+        ("loss.classifier: arcfase", "no loss called 'arcfase'. The known ones are arcface"),
+        ("augment.flop: 1", "did you mean 'augment.flip'. The known ones are perspective, flip"),
+        ("augment.flip: 2", "augment.flip must be from 0 to 1"),
+        ("loss.margin: 0.1", "write loss.triplet.margin or loss.classifier.margin"),
+        ("loss.arcface: 1", "its weight is loss.arcface_weight"),
+        ("loss.arcface_margin: 2", "loss.arcface_margin must be from 0 to 1"),
+        ("loss.triplet_margin: -1", "loss.triplet_margin must be at least 0"),
+        ("optimizer.warmup: 2", "optimizer.warmup must be from 0 to 1"),
         ("steps: 0", "steps must be at least 1"),
         ("steps:", "steps must be a whole number"),
         ("steps: 1\nsteps: 2", "'steps' is given twice"),
@@ -79,7 +90,7 @@ def test_a_file_overrides_its_base_and_the_command_line_overrides_both(tmp_path,
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        load_config(tmp_path / "bad.yaml")
+        check_config(load_config(tmp_path / "bad.yaml"))
 
 
 def test_subject_ranges():
@@ -87,4 +98,28 @@ def test_subject_ranges():
 
 
 def test_every_setting_has_help():
-    assert [name for name, setting in describe_settings().items() if not setting.help] == []
+    parts = [
+        x for parts in known_parts().values() for x in parts if x.thing.__module__.startswith("gaitformer.")
+    ]
+    settings = own_settings() | {(part.name, name): x for part in parts for name, x in part.settings.items()}
+    assert [name for name, setting in settings.items() if not setting.help] == []
+
+
+@pytest.mark.parametrize("name", ["model.blocks", "model.temporal.blocks", "model.tam.blocks"])
+def test_a_part_s_setting_has_a_full_and_a_short_name(name):
+    assert load_config("demo", {name: 5}).model.parts["temporal"].values["blocks"] == 5
+
+
+def test_another_backbone_drops_the_settings_of_the_one_that_it_replaces():
+    preset, paper = load_config("demo").model, Config().model
+    replaced = load_config("demo", {"model.backbone": "gaitpart", "model.stem_stride": 4}).model
+    assert (replaced.stages, replaced.stem_stride, replaced.blocks) == (paper.stages, 4, preset.blocks)
+    assert load_config("demo", {"model.architecture": "gaitpart"}).model.stages == preset.stages
+
+
+def test_related_parts_keep_their_settings_and_a_preset_s_wait_for_their_part():
+    assert load_config("demo", {"model.temporal": "decoder"}).model.ffn_width == 96
+    assert load_config("gaitpart-casiab", {"model.temporal": "tam"}).model.ffn_width == 256
+    assert load_config("gaitgl-casiab", {"loss.classifier": "arcface"}).loss.label_smoothing == 0
+    assert unused_settings(load_config("gaitpart-casiab")) == {}
+    assert unused_settings(load_config("gaitpart-casiab", {"model.blocks": 1})) == {"model.blocks": 1}

@@ -9,8 +9,8 @@ from gaitformer.data.sampling import model_input
 
 def augmented(frame, **chances):
     """40 sequences, each the same frame twice."""
-    drawn = draw_augmentation(40, AugmentConfig(**chances), np.random.default_rng(0))
-    return apply_augmentation(frame.expand(40, 2, 64, 64), *drawn)
+    drawn = draw_augmentation(40, AugmentConfig(added=chances), np.random.default_rng(0), slice(None))
+    return apply_augmentation(frame.expand(40, 2, 64, 64), drawn)
 
 
 @pytest.fixture

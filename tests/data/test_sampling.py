@@ -46,7 +46,7 @@ def test_a_batch_keeps_labels_and_frame_numbers_with_their_frames():
 
 @pytest.mark.parametrize(("span", "reach", "starts"), [(5, 4, 16), (10, 9, 12), (99, 19, 4), (0, 13, 9)])
 def test_a_span_keeps_a_clip_s_frames_together_anywhere_in_the_walk(span, reach, starts):
-    sampler = BatchSampler([marked_sequence(n, 0) for n in range(2)], BatchConfig(2, 200, 5, span), period=2)
+    sampler = BatchSampler([marked_sequence(n, 0) for n in range(2)], BatchConfig(2, 200, 5), 2, span)
     indices = sampler.draw(np.random.default_rng(0))[0].frame_numbers // 2
     assert (indices[:, -1] - indices[:, 0]).max() == reach and len(indices[:, 0].unique()) == starts
     assert (indices.min(), indices.max()) == (0, 19) and (indices.diff() >= 0).all()

@@ -45,7 +45,7 @@ def test_a_faulty_kernel_stops_embedding(walkers, triton_device, monkeypatch):
     assert embed_sequences(model, sequences, 2).isfinite().all()
     right = kernel.forward
     monkeypatch.setattr(kernel, "forward", lambda *arguments: right(*arguments) + 0.1)
-    with pytest.raises(GaitFormerError, match="kernels are off"):
+    with pytest.raises(GaitFormerError, match="kernels' embedding is off"):
         embed_sequences(model, sequences, 2)
 
 
@@ -60,7 +60,7 @@ def test_16_bits_give_fp32_embeddings_near_the_exact_ones(walkers, fused, precis
 def test_an_overflow_in_any_batch_names_the_precision(walkers):
     model, (dark, bright) = initial_model(tiny_config(), False), read_subjects(walkers, "1")[:2]
     dark.frames[:] = 0
-    model.backbone.layers()[0].conv.weight.data.fill_(6e4)
+    model.backbone.stages[0][0][0].weight.data.fill_(6e4)
     assert embed_sequences(model, [dark], 4, 1, "fp16").isfinite().all()
     with pytest.raises(GaitFormerError, match=r"in fp16.*not finite.*--precision fp32"):
         embed_sequences(model, [dark, bright], 4, 1, "fp16")
@@ -69,7 +69,7 @@ def test_an_overflow_in_any_batch_names_the_precision(walkers):
 def test_a_model_that_strays_in_16_bits_is_refused(walkers):
     """Features with a large offset that the head takes out again."""
     model = initial_model(tiny_config(model__temporal="max"), False)
-    model.backbone.layers()[-1].norm.bias.data.fill_(100)
+    model.norms()[-1].bias.data.fill_(100)
     model.head.projection.data -= model.head.projection.mean(dim=1, keepdim=True)
     with pytest.raises(GaitFormerError, match=r"in bf16.*off by"):
         embed_sequences(model, read_subjects(walkers, "1")[:1], 4, precision="bf16")

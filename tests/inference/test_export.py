@@ -5,7 +5,7 @@ import torch
 
 from gaitformer import load
 from gaitformer.errors import GaitFormerError
-from gaitformer.models.build import new_model
+from gaitformer.runs import build_model
 from tests.helpers import gaitformer, relative_error
 from tests.processes import ROOT, run_python
 from tests.variants import variant_config
@@ -60,7 +60,7 @@ def test_a_file_that_disagrees_is_not_written(exported, tiny_run, tmp_path, monk
     model = load(tiny_run)
     model.model.head.projection.data *= 1.001
     (tmp_path / "model.onnx").write_bytes(exported)
-    with pytest.raises(GaitFormerError, match=r"off by 0\.001 from PyTorch"):
+    with pytest.raises(GaitFormerError, match=r"off by 0\.001, where"):
         model.export(tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").read_bytes() == exported
 
@@ -76,5 +76,5 @@ def test_a_file_that_disagrees_is_not_written(exported, tiny_run, tmp_path, monk
 def test_the_baselines_and_ablations_pass_the_check(name, settings, tmp_path):
     from gaitformer.inference.export import export_onnx
 
-    model = new_model(variant_config(name, model__blocks=1, **settings).model)
+    model = build_model(variant_config(name, model__blocks=1, **settings))
     assert export_onnx(model, tmp_path / "model.onnx", {}) < 1e-4

@@ -27,7 +27,8 @@ from gait_kernels.position_add import kernel as position_add
 from gait_kernels.two_streams import kernel as two_streams
 from gaitformer.config.model import ModelConfig
 from gaitformer.devices import autocast
-from gaitformer.models.gaitformer import GaitFormer
+from gaitformer.fusion.transform import fuse
+from gaitformer.models.model import GaitModel
 
 TARGETS = {
     "sm_70": GPUTarget("cuda", 70, 32),
@@ -100,7 +101,7 @@ def ones():
 
 def whole_model(dtype):
     """Whatever the fused model launches as it trains, and as it embeds a short and a long clip."""
-    model = GaitFormer(ModelConfig(blocks=1), fused=True)
+    model = fuse(GaitModel(ModelConfig(values={"temporal": {"blocks": 1}})))
     with autocast(torch.device("cpu"), dtype):
         model(torch.zeros(1, 2, 64, 44)).sum().backward()
         with torch.no_grad():

@@ -25,7 +25,8 @@ from triton.backends.compiler import GPUTarget
 from gait_kernels import without_triton
 from gaitformer.config.model import ModelConfig
 from gaitformer.devices import full_precision
-from gaitformer.models.gaitformer import GaitFormer
+from gaitformer.fusion.transform import fuse
+from gaitformer.models.model import GaitModel
 
 TARGET = GPUTarget("cuda", 90, 32)
 H100 = SimpleNamespace(
@@ -92,7 +93,8 @@ def main(path, clips):
     sources = []
     stand_in_for_the_driver(sources)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.device("cuda:0"):
-        model = GaitFormer(ModelConfig(), fused=path != "reference").eval()
+        model = GaitModel(ModelConfig()).eval()
+        model = model if path == "reference" else fuse(model)
         frames = torch.empty(int(clips), 30, 64, 44)
         numbers = torch.empty(int(clips), 30, dtype=torch.int64) if int(clips) > 1 else None
     torch.set_autocast_enabled("cuda", True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gait_kernels import norm_activate, pool_bands, without_triton
-from gait_kernels.folded import encode_folded, fold_layer
+from gait_kernels.folded import fold_layer
 from gait_kernels.horizontal_pool import reference
 from tests.helpers import relative_error
 from tests.kernels.cases import (
@@ -132,10 +132,8 @@ def test_folded_layers_give_what_their_modules_do(triton_device, path):
     frames = torch.randn(4, 1, 18, 14).to(triton_device)
     exact = reference.pool_bands(deepcopy(plain).double()(frames.cpu().double()), 2, [4, 1]).to(triton_device)
     own = relative_error(reference.pool_bands(plain.to(triton_device)(frames), 2, [4, 1]), exact)
-    layers = [
-        fold_layer(*layer, torch.float32)
-        for layer in zip(convs, norms, (True, False), [(9, 7), (4, 3)], strict=True)
-    ]
+    layers = [fold_layer(*x, torch.float32) for x in zip(convs, norms, [(18, 14), (4, 3)], strict=True)]
     assert (layers[1].winograd is not None) == (triton_device.type == "cpu")
     with path():
-        assert relative_error(encode_folded(frames, layers, 2, [4, 1]), exact) < max(1e-6, 2 * own)
+        got = layers[1].pool_bands(layers[0].activate(frames, 0.01, True), 0.01, 2, [4, 1])
+        assert relative_error(got, exact) < max(1e-6, 2 * own)

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gaitformer.config.files import dump_config, load_config
-from gaitformer.models import chunks, gaitgl
-from gaitformer.models.build import new_model
+from gaitformer.config.files import dump_config
+from gaitformer.models import chunks
+from gaitformer.models.backbones import gaitgl
 from gaitformer.models.complexity import count_model
+from gaitformer.runs import build_model
 from tests.helpers import gaitformer, relative_error
 from tests.variants import VARIANTS, variant_config
 
@@ -25,12 +26,12 @@ SIZES = {
 
 @pytest.mark.parametrize("preset", SIZES)
 def test_sizes(preset):
-    parameters, macs = count_model(load_config(preset).model, fused=False)
+    parameters, macs = count_model(lambda: build_model(preset))
     assert (parameters, round(macs / 1e9, 2)) == SIZES[preset]
 
 
 def model_of(name, fused=False):
-    return new_model(variant_config(name).model, fused).double().eval()
+    return build_model(variant_config(name), fused).double().eval()
 
 
 def clip(steps):
@@ -101,7 +102,7 @@ def test_gaitgl(name):
     maps = F.leaky_relu(backbone.merge(F.leaky_relu(backbone.stem[0](frames[None]))))
     maps = F.max_pool2d(sum(map(F.leaky_relu, both(added, maps, 4))), 2)
     maps = F.leaky_relu(torch.cat(both(stacked, maps, 2), dim=2))
-    if model.tpa is None:
+    if name == "gaitgl":
         assert_embeds_as(model, frames, pool(maps.amax(dim=1)))
     else:
         assert_embeds_as(model, frames, model.tpa(pool(maps).mT[None], torch.tensor([[1, 4, 7]]))[0, :, 0])
@@ -130,10 +131,11 @@ def test_neither_padding_nor_chunks_nor_the_path_change_an_embedding(name, monke
     for row, length in enumerate(lengths):
         frames[row, length:], numbers[row, length:] = torch.nan, -5
     assert relative_error(reference(frames, numbers, lengths), alone) < 1e-12
-    monkeypatch.setattr(chunks, "limit", lambda *_: 4 * fused.config.largest_map)
-    monkeypatch.setattr(gaitgl, "_LEAST_CHUNK", 1)
-    with torch.no_grad():
-        assert relative_error(fused(frames, numbers, lengths), alone) < 1e-12
+    monkeypatch.setattr(chunks, "_STEPS_PER_REACH", 0)
+    for frames_at_once in (4, 50):
+        fused.chunk_elements = frames_at_once * fused.largest_map
+        with torch.no_grad():
+            assert relative_error(fused(frames, numbers, lengths), alone) < 1e-12
 
 
 @pytest.mark.parametrize("name", ["gaitset", "gaitpart", "gaitgl", "vanilla-decoder"])
@@ -164,7 +166,7 @@ def test_the_complexity_table(tmp_path, capsys, monkeypatch):
         "7.99",
     ]
 
-    monkeypatch.setattr("gaitformer.models.tpa.run_block", lambda _, tokens, __: tokens)
+    monkeypatch.setattr("gaitformer.fusion.tpa.run_block", lambda _, tokens, __: tokens)
     assert gaitformer("complexity", tmp_path / "full") == 1
     assert "the fused path is off" in capsys.readouterr().err
 

@@ -7,10 +7,8 @@ from bench.measure import peak_bytes
 from gait_kernels import without_triton
 from gaitformer import TPA, build_model
 from gaitformer.config.schema import Config
-from gaitformer.models import chunks
 from gaitformer.models.complexity import count_macs
-from gaitformer.models.gaitformer import GaitFormer
-from gaitformer.training.losses import training_losses
+from gaitformer.training.losses import Objective
 from tests.helpers import relative_error, tiny_config
 
 
@@ -18,7 +16,7 @@ def test_oumvlp_has_the_size_of_table_5():
     model = build_model("oumvlp").eval()
     frames = torch.rand(1, 30, 64, 44)
     assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(51.0e6, rel=0.02)
-    macs = count_macs(lambda: training_losses(model, model(frames), torch.tensor([0]), Config()))
+    macs = count_macs(lambda: Objective(Config().loss, model)(model, model(frames), torch.tensor([0])))
     assert macs == pytest.approx(9.62e9, rel=0.02)
 
 
@@ -38,7 +36,7 @@ def test_one_state_dict_serves_both_paths():
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_padded_frames_reach_neither_embeddings_nor_gradients(fused):
-    model = GaitFormer(tiny_config(model__tokens=2).model, fused).eval()
+    model = build_model(tiny_config(model__tokens=2), fused).eval()
     frames = torch.rand(2, 8, 64, 44)
     frames[1, 3:] = torch.nan
     embeddings = model(frames, lengths=torch.tensor([8, 3]))
@@ -49,7 +47,7 @@ def test_padded_frames_reach_neither_embeddings_nor_gradients(fused):
 
 
 def test_training_refuses_padding():
-    model, frames = GaitFormer(tiny_config().model), torch.rand(2, 4, 64, 44)
+    model, frames = build_model(tiny_config()), torch.rand(2, 4, 64, 44)
     assert model(frames, lengths=torch.tensor([4, 4])).shape == (2, 3, 8)
     with pytest.raises(ValueError, match="batch norm"):
         model(frames, lengths=torch.tensor([4, 3]))
@@ -58,11 +56,11 @@ def test_training_refuses_padding():
 @pytest.mark.parametrize("frames", [torch.zeros(1, 4, 64, 64), torch.zeros(1, 4, 64, 44, dtype=torch.uint8)])
 def test_uncut_or_unscaled_frames_are_refused(frames):
     with pytest.raises(ValueError, match=r"floats in 0..1 of shape \[N, T, 64, 44\]"):
-        GaitFormer(tiny_config().model)(frames)
+        build_model(tiny_config())(frames)
 
 
 def test_triton_counts_the_same_macs_as_pytorch(triton_device):
-    model, frames = GaitFormer(tiny_config().model, True).to(triton_device), torch.rand(2, 1, 64, 44)
+    model, frames = build_model(tiny_config(), True).to(triton_device), torch.rand(2, 1, 64, 44)
 
     def count():
         return count_macs(lambda: model(frames.to(triton_device)).sum().backward())
@@ -74,7 +72,7 @@ def test_triton_counts_the_same_macs_as_pytorch(triton_device):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_the_fused_model_traces_as_one_graph(triton_device, training):
-    model = GaitFormer(tiny_config(model__stages=[[4], [6]], model__blocks=1).model, True).to(triton_device)
+    model = build_model(tiny_config(model__stages=[[4], [6]], model__blocks=1), True).to(triton_device)
     models = model.train(training), torch.compile(deepcopy(model), fullgraph=True, backend="aot_eager")
     frames, lengths = (
         torch.rand(2, 2, 64, 44, device=triton_device),
@@ -92,19 +90,19 @@ def test_the_fused_model_traces_as_one_graph(triton_device, training):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("frames_at_once", [0, 3, 15])
-def test_chunks_change_no_embedding(monkeypatch, fused, frames_at_once):
-    model = GaitFormer(tiny_config(model__stages=[[1], [64]], model__bands=[16, 1]).model, fused).eval()
+def test_chunks_change_no_embedding(fused, frames_at_once):
+    model = build_model(tiny_config(model__stages=[[1], [64]], model__bands=[16, 1]), fused).eval()
     frames, lengths = torch.rand(5, 7, 64, 44), torch.tensor([7, 1, 4, 7, 6])
     expected = model(frames, lengths=lengths)
-    monkeypatch.setattr(chunks, "limit", lambda *_: frames_at_once * model.config.largest_map)
+    model.chunk_elements = frames_at_once * model.largest_map
     with torch.no_grad():
         assert relative_error(model(frames, lengths=lengths), expected) < 1e-6
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_long_sequence_needs_little_beyond_its_features(monkeypatch, fused):
-    model = GaitFormer(tiny_config(model__stages=[[16], [16]], model__bands=[16]).model, fused).eval()
-    monkeypatch.setattr(chunks, "limit", lambda *_: 2**17)
+def test_a_long_sequence_needs_little_beyond_its_features(fused):
+    model = build_model(tiny_config(model__stages=[[16], [16]], model__bands=[16]), fused).eval()
+    model.chunk_elements = 2**17
     frames = torch.rand(1, 1, 64, 44).expand(1, 4000, -1, -1)
     features = 4000 * 16 * 16 * 4  # the first convolution's output is 44 times this, and a T x T matrix 16
     with torch.no_grad():

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 
 from gait_kernels.two_streams.reference import pool_time
 from gaitformer import TPA
-from gaitformer.models.afpe import fourier_bases
-from gaitformer.models.sinusoid import sinusoid
-from gaitformer.models.tam import TAMBlock
+from gaitformer.models.temporal.positions import fourier_bases, sinusoid
+from gaitformer.models.temporal.tam import TAMBlock
 from tests.helpers import relative_error
 from tests.processes import run_python
 
@@ -129,7 +128,9 @@ def test_importing_it_brings_no_data_command_line_or_plotting_library():
     added = run_python("-c", script).stdout.split()
     packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
     assert packages <= {"gaitformer", "gait_kernels", "torch", "nvtx", "sympy", "mpmath"}
-    assert all(name.startswith("gaitformer.models") for name in added if name.startswith("gaitformer."))
+    assert not any(
+        name.startswith(("gaitformer.data", "gaitformer.cli", "gaitformer.plots")) for name in added
+    )
 
 
 @both_paths
@@ -177,7 +178,7 @@ def test_impossible_lengths_are_refused(fused, length):
 def test_the_reference_cuts_a_batch_that_a_gpu_s_attention_would_refuse(monkeypatch, lengths):
     tpa, features, sizes = TPA(8, blocks=1), torch.randn(3, 3, 5, 8), []
     expected, sdpa = tpa(features, None, lengths), torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr("gaitformer.models.attention.MAX_SDPA_BATCH", 4)
+    monkeypatch.setattr("gaitformer.models.temporal.tam.MAX_SDPA_BATCH", 4)
     monkeypatch.setattr(
         "torch.nn.functional.scaled_dot_product_attention", lambda *x: sizes.append(len(x[0])) or sdpa(*x)
     )

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 
 from gaitformer import plot, runs
 from gaitformer.data.walkers import synthetic_walk
-from gaitformer.models.afpe import AFPE
-from gaitformer.models.attention import CrossAttention
-from gaitformer.models.build import new_model
+from gaitformer.models.temporal.positions import AFPE
+from gaitformer.models.temporal.tam import CrossAttention
 from gaitformer.plots import walk
 from gaitformer.plots.inside import Inside, look_inside
+from gaitformer.runs import build_model
 from tests.helpers import gaitformer
 from tests.variants import variant_config
 
@@ -19,7 +19,7 @@ from tests.variants import variant_config
 def untrained_run(folder, name):
     config = variant_config(name)
     runs.save_config(folder, config)
-    runs.save_weights(folder, new_model(config.model), 0)
+    runs.save_weights(folder, build_model(config), 0)
     return folder
 
 

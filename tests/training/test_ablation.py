@@ -9,7 +9,7 @@ import pytest
 
 from gaitformer.config.files import dump_config, load_config
 from gaitformer.errors import InputError
-from gaitformer.runs import load_run
+from gaitformer.runs import build_model, load_run
 from gaitformer.training.ablation_grids import grid_names, read_grid
 from tests.helpers import gaitformer, run_cells_here, tiny_config
 from tests.processes import start_python
@@ -106,10 +106,8 @@ def test_a_built_in_grid_s_variants_all_differ(name):
 
 
 def test_the_components_are_table_7_s():
-    got = [
-        (x.config.model.temporal_module, x.config.model.position_encoding)
-        for x in read_grid("components", "casiab", {})
-    ]
+    models = [build_model(x.config) for x in read_grid("components", "demo", {})]
+    got = [(x.config.parts["temporal"].name, getattr(x.temporal, "position", "none")) for x in models]
     assert got == [
         ("tam", "afpe"),
         ("tam", "none"),

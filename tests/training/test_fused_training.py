@@ -10,9 +10,9 @@ import torch
 
 import gait_kernels
 from gaitformer.devices import DTYPES
-from gaitformer.errors import TrainingError
-from gaitformer.training.agreement import check_paths_agree
-from gaitformer.training.loop import Job, train
+from gaitformer.errors import Disagreement
+from gaitformer.fusion.agreement import check_paths_agree
+from gaitformer.training.loop import Job, run_job
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
 from tests.helpers import TINY_SETTINGS, gaitformer, read_subjects, relative_error, tiny_config
@@ -102,8 +102,8 @@ def test_a_faulty_kernel_stops_training_before_anything_is_written(
         return FAULTS[fault](right(first, *others, **options))
 
     monkeypatch.setattr(gait_kernels, operation, faulty)
-    with pytest.raises(TrainingError, match="disagrees with the reference"):
-        train(
+    with pytest.raises(Disagreement, match="disagrees with the reference"):
+        run_job(
             tiny_config(precision=precision),
             read_subjects(walkers, "1-4"),
             Job(tmp_path, True, torch.device("cpu")),

@@ -4,14 +4,14 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gaitformer.config.schema import OptimizerConfig
-from gaitformer.data.sampling import BatchSampler
+from gaitformer.config.schema import Config, OptimizerConfig
+from gaitformer.data.sampling import build_sampler
 from gaitformer.devices import DTYPES, pick_device
 from gaitformer.errors import TrainingError
 from gaitformer.runs import load_run
 from gaitformer.training import batches
 from gaitformer.training.checkpoint import read_header
-from gaitformer.training.loop import Job, train
+from gaitformer.training.loop import Job, run_job
 from gaitformer.training.monitor import Monitor
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper, build_optimizer, learning_rate
@@ -27,9 +27,9 @@ def sequences(walkers):
 
 
 def test_the_schedule_warms_up_then_follows_a_cosine():
-    rates = [learning_rate(step, 100_000, OptimizerConfig()) for step in (1, 1000, 2000, 51_000, 100_000)]
+    rates = [learning_rate(step, Config()) for step in (1, 1000, 2000, 51_000, 100_000)]
     assert rates == pytest.approx([5e-7, 5e-4, 1e-3, 5.005e-4, 1e-6])
-    assert learning_rate(1, 1, OptimizerConfig()) == 1e-3
+    assert learning_rate(1, Config(steps=1)) == 1e-3
 
 
 def test_only_matrices_and_convolutions_decay():
@@ -47,7 +47,7 @@ def test_only_matrices_and_convolutions_decay():
 
 def test_the_loss_falls_and_tensorboard_has_the_curves(sequences, tmp_path):
     config = tiny_config(steps=60, log_every=20, batch__subjects=4, batch__sequences=4)
-    train(config, sequences, Job(tmp_path, True, pick_device()))
+    run_job(config, sequences, Job(tmp_path, True, pick_device()))
     events = EventAccumulator(str(tmp_path / "logs")).Reload()
     assert {"train/triplet", "train/arcface", "train/learning_rate"} <= set(events.Tags()["scalars"])
     curve = events.Scalars("train/loss")
@@ -57,7 +57,7 @@ def test_the_loss_falls_and_tensorboard_has_the_curves(sequences, tmp_path):
 
 def test_a_seed_repeats_a_run_with_any_number_of_workers(sequences, tmp_path):
     first, again, other = (
-        train(
+        run_job(
             tiny_config(seed=seed, augment__rotate=0.5),
             sequences,
             Job(tmp_path / name, True, CPU, workers=workers),
@@ -70,12 +70,12 @@ def test_a_seed_repeats_a_run_with_any_number_of_workers(sequences, tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_training_in_16_bits_moves_the_weights(sequences, tmp_path, precision):
     config = tiny_config(precision=precision, steps=20)  # fp16 skips steps while its loss scale settles
-    trained = train(config, sequences, Job(tmp_path, True, pick_device())).cpu()
+    trained = run_job(config, sequences, Job(tmp_path, True, pick_device())).cpu()
     assert not torch.equal(trained.tpa.h_token, initial_model(config, True).tpa.h_token)
 
 
 def test_the_class_count_comes_from_the_data(sequences, tmp_path):
-    train(tiny_config(model__classes=74), sequences, Job(tmp_path, False, CPU))
+    run_job(tiny_config(model__classes=74), sequences, Job(tmp_path, False, CPU))
     assert load_run(tmp_path).config.model.classes == 4
 
 
@@ -90,7 +90,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_weights(sequences, tmp
     with pytest.raises(
         TrainingError, match=r"not finite at step 5 \(triplet nan.*checkpoint of step 3 is finite"
     ):
-        train(tiny_config(steps=50, save_every=3, log_every=50), sequences, Job(tmp_path, False, CPU))
+        run_job(tiny_config(steps=50, save_every=3, log_every=50), sequences, Job(tmp_path, False, CPU))
     run = load_run(tmp_path)
     assert run.step == read_header(tmp_path).step == 3
     assert all(parameter.isfinite().all() for parameter in run.model.parameters())
@@ -100,9 +100,9 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_weights(sequences, tmp
 def test_a_step_never_waits_for_the_device(sequences, tmp_path, triton_device, precision):
     chances = {f"augment__{name}": 0.5 for name in ("perspective", "flip", "rotate", "erase")}
     config = tiny_config(batch__frames=1, model__blocks=1, **chances)
-    drawn = batches.draw_on_host(BatchSampler(sequences, config.batch), config, 1, triton_device)
-    assert drawn.frames.dtype == torch.uint8
-    assert all(tensor.is_pinned() for tensor in drawn) == (triton_device.type == "cuda")
+    drawn = batches.draw_on_host(build_sampler(config, sequences), config, 1, triton_device)
+    assert drawn.tensors[0].dtype == torch.uint8
+    assert all(tensor.is_pinned() for tensor in drawn.tensors) == (triton_device.type == "cuda")
     stepper = Stepper(initial_model(config, True).to(triton_device), config, DTYPES[precision])
     with closing(Monitor(tmp_path, config)) as monitor:
         for context in (nullcontext(), refuse_host_reads(triton_device)):  # the first step sets things up
@@ -120,7 +120,7 @@ def test_compiled_training_follows_eager(sequences, tmp_path, triton_device):
     )
     losses = []
     for compiled in (False, True):
-        train(config, sequences, Job(tmp_path / str(compiled), True, triton_device, compiled))
+        run_job(config, sequences, Job(tmp_path / str(compiled), True, triton_device, compiled))
         events = EventAccumulator(str(tmp_path / str(compiled) / "logs")).Reload()
         losses.append(events.Scalars("train/loss")[0].value)
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)

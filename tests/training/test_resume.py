@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from functools import partial
 
 import pytest
@@ -106,6 +107,7 @@ def test_a_signal_saves_first(command, unbroken, walkers, tmp_path, monkeypatch,
     assert gaitformer(*command, tmp_path, "--fused") == 128 + number
     assert "saved step 5 of 12" in capsys.readouterr().err and load_run(tmp_path).step == 5
     assert signal.getsignal(number) == handler
+    time.sleep(1 - time.time() % 1)  # TensorBoard orders its files by the second in which they began
     assert (
         gaitformer("train", "--data", walkers, "--out", tmp_path, "--device=cpu", "--fused", "--resume") == 0
     )

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from gaitformer.training.losses import training_losses
+from gaitformer.training.losses import Objective
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Batch, Stepper
 from tests.helpers import relative_error, tiny_config
@@ -49,6 +49,6 @@ def test_otherwise_each_chunk_is_normalised_alone_mixes_subjects_and_counts_once
     _, got, stepped = step(model, given, 3)
     odd, even = (model(given.frames[n::2], given.frame_numbers[n::2]) for n in (1, 0))
     embeddings = torch.stack([even, odd], dim=1).flatten(0, 1)
-    training_losses(model, embeddings, given.labels, tiny_config())["loss"].backward()
+    Objective(tiny_config().loss, model)(model, embeddings, given.labels)["loss"].backward()
     assert relative_error(got, gradient_of(model)) < 1e-11
     torch.testing.assert_close(stepped.state_dict(), model.state_dict())

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 import gait_kernels
 from gaitformer.config.files import preset_names
-from gaitformer.data.sampling import BatchSampler
-from gaitformer.errors import TrainingError
+from gaitformer.data.sampling import build_sampler
+from gaitformer.errors import Disagreement
+from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.runs import load_run
-from gaitformer.training.agreement import check_paths_agree
 from gaitformer.training.batches import draw_batch
-from gaitformer.training.loop import Job, train
-from gaitformer.training.losses import cross_entropy
+from gaitformer.training.loop import Job, run_job
+from gaitformer.training.losses import CrossEntropy
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
 from tests.helpers import SHRINK, gaitformer, read_subjects, relative_error
@@ -30,16 +30,16 @@ def sequences(walkers):
 
 
 def first_step(config, sequences, fused, dtype=torch.float64, device=CPU):
-    batch = draw_batch(BatchSampler(sequences, config.batch), config, 1, device)
+    batch = draw_batch(build_sampler(config, sequences), config, 1, device)
     stepper = Stepper(initial_model(config, fused).to(device, dtype), config, dtype)
     return stepper, batch._replace(frames=batch.frames.to(dtype))
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_it_trains_resumes_and_fits_its_batch(name, sequences, tmp_path):
-    train(variant_config(name, steps=1), sequences, Job(tmp_path, True, CPU))
+    run_job(variant_config(name, steps=1), sequences, Job(tmp_path, True, CPU))
     config = variant_config(name, steps=2)
-    train(config, sequences, Job(tmp_path, False, CPU, resume=True, overridden={"steps"}))
+    run_job(config, sequences, Job(tmp_path, False, CPU, resume=True, overridden={"steps"}))
     assert load_run(tmp_path).step == 2
 
     stepper, batch = first_step(config, sequences, True, torch.float32)
@@ -99,7 +99,7 @@ def test_chunks_give_the_whole_batch_s_gradients(name, sequences):
 def test_the_check_before_training_finds_a_faulty_kernel(name, operation, monkeypatch):
     right, model = getattr(gait_kernels, operation), initial_model(variant_config(name), True)
     monkeypatch.setattr(gait_kernels, operation, lambda *x, **options: 1.1 * right(*x, **options))
-    with pytest.raises(TrainingError, match="disagrees"):
+    with pytest.raises(Disagreement, match="disagrees"):
         check_paths_agree(model, torch.rand(2, 4, 64, 44), torch.arange(4).repeat(2, 1), torch.float32)
 
 
@@ -121,4 +121,4 @@ def test_a_baseline_s_preset_trains_and_is_scored(preset, walkers, tmp_path, cap
 def test_cross_entropy_is_the_mean_over_parts():
     features, classifier, labels = torch.randn(5, 3, 4), torch.randn(3, 6, 4), torch.tensor([0, 5, 2, 2, 1])
     parts = [F.cross_entropy(features[:, p] @ classifier[p].T, labels, label_smoothing=0.1) for p in range(3)]
-    torch.testing.assert_close(cross_entropy(features, classifier, labels, 0.1), sum(parts) / 3)
+    torch.testing.assert_close(CrossEntropy(0.1)(features, classifier, labels), sum(parts) / 3)

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 
 from gait_kernels import without_triton
 from gaitformer import distributed, evaluate
-from gaitformer.data.sampling import BatchSampler
+from gaitformer.data.sampling import build_sampler
 from gaitformer.errors import GaitFormerError
 from gaitformer.training.batches import draw_batch
-from gaitformer.training.loop import Job, train
+from gaitformer.training.loop import Job, run_job
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
 from tests.helpers import read_subjects, tiny_config
@@ -48,7 +48,7 @@ def one_step(sequences, fused, triton, micro_batch, variant="full"):
     )
     model = initial_model(config, fused).to(dtype)
     model.backbone.train(not micro_batch)
-    batch = draw_batch(BatchSampler(sequences, config.batch), config, 1, CPU)
+    batch = draw_batch(build_sampler(config, sequences), config, 1, CPU)
     with nullcontext() if triton else without_triton():
         loss = Stepper(model, config, dtype).gradients(batch._replace(frames=batch.frames.to(dtype)))["loss"]
     gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
@@ -59,7 +59,7 @@ def one_step(sequences, fused, triton, micro_batch, variant="full"):
 def stop_and_resume(sequences, out):
     """The last process alone gets the signal."""
     config = tiny_config(steps=5, model__blocks=1, validation__subjects=2, validation__every=2)
-    train(config, sequences, Job(out / "unbroken", True, CPU))
+    run_job(config, sequences, Job(out / "unbroken", True, CPU))
     update, calls = Stepper.update, []
 
     def interrupted(*arguments):
@@ -71,7 +71,7 @@ def stop_and_resume(sequences, out):
     messages = []
     for folder, resume in (("stopped", False), ("stopped", True), ("unbroken", False)):
         try:
-            train(config, sequences, Job(out / folder, True, CPU, resume=resume))
+            run_job(config, sequences, Job(out / folder, True, CPU, resume=resume))
         except GaitFormerError as error:
             messages.append(str(error))
     Stepper.update = update

@@ -48,7 +48,7 @@ def update_running(norm: Any, mean: Tensor, unbiased_variance: Tensor, momentum:
 def batch_norm(maps: Tensor, norm: Any) -> Tensor:
     """Apply `norm`, an affine batch norm module with running statistics, to [N, C] or [N, C, H, W]."""
     momentum, shared = count_batch(maps, norm) if norm.training else 0.0, is_synchronized(norm)
-    sums = norm.training or torch.is_grad_enabled()
+    sums = (norm.training or torch.is_grad_enabled()) and getattr(norm, "exact_sums", True)
     if not (shared or (sums and maps.is_cpu and maps.ndim == 4 and not torch.compiler.is_compiling())):
         running = norm.running_mean, norm.running_var
         return F.batch_norm(maps, *running, norm.weight, norm.bias, norm.training, momentum, norm.eps)

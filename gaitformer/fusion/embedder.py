@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from gait_kernels.backend import interpreting
 from gaitformer.devices import autocast
-from gaitformer.errors import GaitFormerError
-from gaitformer.models.base import GaitModel
+from gaitformer.fusion.agreement import check_close
+from gaitformer.fusion.transform import fold, frozen_copy, is_fused
+from gaitformer.models.model import GaitModel
 
 GRAPH_FRAMES = 512  # in a larger batch, the GPU's work outlasts the launches that a graph saves
 _REMEMBERED_SHAPES = 8
@@ -23,25 +23,30 @@ Inputs = tuple[Tensor | None, ...]
 class Embedder:
     """Embeds as `model` does in evaluation mode, from a copy of its weights as they are now.
 
-    On the fused path the norms are folded and the position table is computed once. On a GPU, a batch of up to
-    512 frames whose shape has come before is replayed as a CUDA graph. Use it from one thread at a time.
+    A fused model is folded. On a GPU, its batches of up to 512 frames are replayed as CUDA graphs once their
+    shape has come before. Use it from one thread at a time.
+
+    Args:
+        model: A gait model, fused or not.
+        dtype: What the network computes in.
+
+    Example:
+        embeddings = gaitformer.Embedder(model, torch.bfloat16)(frames)  # [N, T, 64, 44] -> [N, P * K, D]
     """
 
     def __init__(self, model: GaitModel, dtype: torch.dtype = torch.float32) -> None:
-        shared = {id(x): x for x in model.head.loss_parameters()}  # most of the parameters, and not needed
-        self.model = deepcopy(model, shared).eval()
+        self.model = fold(model) if is_fused(model) else frozen_copy(model)
         self.device, self.dtype = model.device, dtype
-        self.uses_graphs = model.fused and self.device.type == "cuda" and not interpreting()
+        self.uses_graphs = is_fused(model) and self.device.type == "cuda" and not interpreting()
         self._graphs: OrderedDict[Any, Graph | None] = OrderedDict()
-        with self._inferring():
-            self._weights = self.model.inference_weights()
 
     def __call__(
         self, frames: Tensor, frame_numbers: Tensor | None = None, lengths: Tensor | None = None
     ) -> Tensor:
         """frames [N, T, 64, 44] in 0..1, frame_numbers [N, T], lengths [N] -> embeddings [N, P * K, D]."""
         inputs = (frames, frame_numbers, lengths)
-        if not (self.uses_graphs and 0 < frames.shape[:2].numel() <= GRAPH_FRAMES):
+        looks_at_lengths = lengths is not None and not self.model.takes_padding  # on the host
+        if looks_at_lengths or not (self.uses_graphs and 0 < frames.shape[:2].numel() <= GRAPH_FRAMES):
             return self._embed(*inputs)
         shape = tuple(None if x is None else (x.shape, x.dtype, x.device) for x in inputs)
         graph = None
@@ -54,15 +59,10 @@ class Embedder:
             self._graphs.popitem(last=False)
         return embeddings
 
-    @contextmanager
-    def _inferring(self) -> Iterator[None]:
+    def _embed(self, *inputs: Any) -> Tensor:
         # Autocast's cache would hand a graph a cast weight that is freed later.
         with torch.no_grad(), autocast(self.device, self.dtype, cache=False):
-            yield
-
-    def _embed(self, *inputs: Any) -> Tensor:
-        with self._inferring():
-            return self.model(*inputs, weights=self._weights)
+            return self.model(*inputs)
 
 
 class Graph:
@@ -75,10 +75,12 @@ class Graph:
         with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
             self._inputs = [None if x is None else x.detach().clone() for x in inputs]
             expected, self._output, self._launch = capture(lambda: function(*self._inputs), device)
-        error = (self.replay(inputs) - expected).float().norm()
         self.checked = bool(expected.isfinite().all())
-        if self.checked and not error <= 16 * torch.finfo(expected.dtype).eps * expected.float().norm():
-            raise GaitFormerError("a CUDA graph's replay disagrees with the plain run; embed without --fused")
+        if self.checked:
+            limit = 16 * torch.finfo(expected.dtype).eps
+            check_close(
+                "a CUDA graph's replay", self.replay(inputs), expected, limit, "Embed without --fused"
+            )
 
     @torch.no_grad()
     def replay(self, inputs: Inputs) -> Tensor:

@@ -1,18 +1,27 @@
-"""The heads (section 3.1): maps to the metric space and to the classes, with separate weights per part."""
+"""Heads (section 3.1) map each body part's features to the embedding, and hold the classifier."""
 
 import torch
 from torch import Tensor, nn
 
 from gait_kernels.batch_norm.reference import BatchNorm
+from gaitformer.config.limits import require
+from gaitformer.registry import register
 
 
-class Projection(nn.Module):
-    """The whole head of GaitSet and GaitPart, which have no classifier."""
+@register("head", "linear")
+class Head(nn.Module):
+    """A linear map for each body part, and no classifier: the head of GaitSet and GaitPart.
 
+    Args:
+        embedding_dim: Width of each part's embedding.
+    """
+
+    usual_loss = "none"  # the classification loss that `loss.classifier: auto` stands for
     classifier: nn.Parameter  # [P, classes, D], in the heads that have one
 
-    def __init__(self, parts: int, channels: int, embedding_dim: int) -> None:
+    def __init__(self, parts: int, channels: int, embedding_dim: int = 256) -> None:
         super().__init__()
+        require(locals(), "model.", "embedding_dim", 1)
         self.projection = nn.Parameter(torch.randn(parts, channels, embedding_dim) * channels**-0.5)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -24,14 +33,17 @@ class Projection(nn.Module):
         return embeddings.mean(dim=2)
 
     def loss_parameters(self) -> list[nn.Parameter]:
-        """Those that no embedding depends on."""
+        """Those that only a loss uses. No embedding depends on them."""
         return []
 
 
-class Head(Projection):
-    """GaitFormer's: each part has its own batch norm, which only the classifier sees."""
+@register("head", "neck")
+class NeckHead(Head):
+    """GaitFormer's: a linear map for each body part, then a batch norm that only the classifier sees."""
 
-    def __init__(self, parts: int, channels: int, embedding_dim: int, classes: int) -> None:
+    usual_loss = "arcface"
+
+    def __init__(self, parts: int, channels: int, classes: int, embedding_dim: int = 256) -> None:
         super().__init__(parts, channels, embedding_dim)
         self.norm = BatchNorm(parts * embedding_dim)
         self.classifier = nn.Parameter(0.02 * torch.randn(parts, classes, embedding_dim))
@@ -44,10 +56,13 @@ class Head(Projection):
         return [self.classifier, *self.norm.parameters()]
 
 
-class NormedHead(Projection):
-    """GaitGL's: all parts share one batch norm, whose output is the embedding."""
+@register("head", "shared-norm")
+class SharedNormHead(Head):
+    """GaitGL's: a linear map for each body part, then one batch norm, whose output is the embedding."""
 
-    def __init__(self, parts: int, channels: int, embedding_dim: int, classes: int) -> None:
+    usual_loss = "cross-entropy"
+
+    def __init__(self, parts: int, channels: int, classes: int, embedding_dim: int = 256) -> None:
         super().__init__(parts, channels, embedding_dim)
         self.norm = BatchNorm(embedding_dim)
         self.classifier = nn.Parameter(0.02 * torch.randn(parts, classes, embedding_dim))

@@ -1,4 +1,4 @@
-"""GaitPart (Fan et al., CVPR 2020): focal convolutions, then each part's motion over a few frames."""
+"""GaitPart's temporal module: each body part's motion over a few frames."""
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +6,8 @@ from torch import Tensor, nn
 
 from gait_kernels.clips import fill_padding
 from gait_kernels.maps import SLOPE
-from gaitformer.config.model import ModelConfig
-from gaitformer.models.base import GaitModel, InferenceWeights, Steps, build_tpa
-from gaitformer.models.head import Projection
-from gaitformer.models.over_time import max_over_time
-from gaitformer.models.plain_backbone import PlainBackbone
+from gaitformer.models.layers import max_over_time
+from gaitformer.registry import register
 
 
 class MotionBranch(nn.Module):
@@ -35,29 +32,18 @@ class MotionBranch(nn.Module):
         return template * self.expand(hidden).sigmoid()
 
 
+@register("temporal", "micro-motion")
 class MicroMotion(nn.Module):
-    """[N, P, T, C] -> [N, P, 1, C]."""
+    """GaitPart's gated moving averages and maxima over 3 and 5 frames, then the maximum over time."""
+
+    key, description = "motion", "micro-motion capture"
 
     def __init__(self, parts: int, channels: int) -> None:
         super().__init__()
         self.short = MotionBranch(parts, channels, window=3, second_kernel=1)
         self.long = MotionBranch(parts, channels, window=5, second_kernel=3)
 
-    def forward(self, features: Tensor, lengths: Tensor | None) -> Tensor:
+    def forward(self, features: Tensor, lengths: Tensor | None = None) -> Tensor:
         x = features.mT.flatten(1, 2)
         peaks = max_over_time(self.short(x, lengths) + self.long(x, lengths), lengths)
         return peaks.unflatten(1, (features.shape[1], -1)).mT
-
-
-class GaitPart(GaitModel):
-    def __init__(self, config: ModelConfig, fused: bool = False) -> None:
-        super().__init__(config, fused)
-        self.backbone, self.tpa = PlainBackbone(config, fused), build_tpa(config, fused)
-        own = config.temporal_module == "micro-motion"
-        self.motion = MicroMotion(config.parts, config.channels) if own else None
-        self.head = Projection(config.parts, config.channels, config.embedding_dim)
-
-    def aggregate(self, steps: Steps, weights: InferenceWeights) -> Tensor:
-        if self.motion is None:
-            return super().aggregate(steps, weights)
-        return self.motion(steps.features, steps.lengths)

@@ -1,4 +1,4 @@
-"""Adaptive Fourier-transform Position Encoding (Eq. 2 and 3)."""
+"""Position encodings: the paper's Adaptive Fourier-transform one (AFPE, Eq. 2 and 3), and sinusoids."""
 
 import torch
 from torch import Tensor, nn
@@ -33,3 +33,14 @@ class AFPE(nn.Module):
 
     def forward(self) -> Tensor:
         return self.mlp(self.bases)
+
+
+def sinusoid(frame_numbers: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    """The usual Transformer's encoding, which has no period (Table 8): [N, T] -> [N, T, C].
+
+    Frame n gets sin(n / 10000^(c / C)) in each even channel c, and its cosine in the next.
+    """
+    wide = torch.promote_types(dtype, torch.float32)
+    channel = torch.arange(channels, device=frame_numbers.device)
+    angles = frame_numbers[..., None] * 10000 ** ((channel % 2 - channel).to(wide) / channels)
+    return torch.where(channel % 2 == 0, angles.sin(), angles.cos()).to(dtype)

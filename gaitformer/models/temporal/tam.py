@@ -1,4 +1,4 @@
-"""Multi-head cross-attention from a few tokens to the frames, as the paper writes it."""
+"""One block of the Temporal Aggregation Module (Eq. 5), and its cross-attention."""
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class CrossAttention(nn.Module):
-    """tokens [N, P, K, C], frames [N, P, T, C] with finite padding, lengths [N] -> [N, P, K, C]."""
+    """Multi-head attention from a few tokens to the frames, as the paper writes it.
+
+    tokens [N, P, K, C], frames [N, P, T, C] with finite padding, lengths [N] -> [N, P, K, C].
+    """
 
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__()
@@ -47,3 +50,35 @@ class CrossAttention(nn.Module):
     def _split_heads(self, x: Tensor) -> Tensor:
         """[N, P, L, C] -> [N P, H, L, d]."""
         return x.flatten(0, 1).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+class Stream(nn.Module):
+    """FFN(MHCA(tokens, frames)), each pre-norm and residual. The frames are never normalised."""
+
+    def __init__(self, channels: int, heads: int, ffn_width: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(channels)
+        self.attention = CrossAttention(channels, heads)
+        self.ffn_norm = nn.LayerNorm(channels)
+        self.ffn = nn.Sequential(nn.Linear(channels, ffn_width), nn.GELU(), nn.Linear(ffn_width, channels))
+
+    def forward(self, tokens: Tensor, frames: Tensor, lengths: Tensor | None) -> Tensor:
+        tokens = tokens + self.attention(self.attention_norm(tokens), frames, lengths)
+        return tokens + self.ffn(self.ffn_norm(tokens))
+
+
+class TAMBlock(nn.Module):
+    def __init__(self, channels: int, heads: int, ffn_width: int) -> None:
+        super().__init__()
+        self.full_stream = Stream(channels, heads, ffn_width)
+        self.seasonal_stream = Stream(channels, heads, ffn_width)
+        self.lateral = nn.Linear(channels, channels)
+
+    def forward(
+        self, x: Tensor, h: Tensor, full: Tensor, seasonal: Tensor, trend: Tensor, lengths: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Eq. 5. Tokens x and h and the pooled trend are [N, P, K, C]; full and seasonal are [N, P, T, C]."""
+        h_next = self.full_stream(x, full, lengths)
+        s = self.seasonal_stream(h, seasonal, lengths)
+        x_next = (h_next + self.lateral(trend + s)) / 2
+        return x_next, h_next

@@ -1,4 +1,4 @@
-"""The TAM blocks of tam.py, from the same weights, with both streams in each product and no keys or values.
+"""The TAM blocks, from their own weights, with both streams in each product and no keys or values.
 
     u_h = W_k,h^T q_h / sqrt(d)        out_h = W_v,h (softmax(u_h x^T) x) + b_v,h
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 import gait_kernels
 from gait_kernels.two_streams.reference import Streams
-from gaitformer.models.tam import TAMBlock
+from gaitformer.models.temporal.tam import TAMBlock
 
 
 class BlockWeights(NamedTuple):

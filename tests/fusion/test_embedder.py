@@ -6,8 +6,8 @@ from torch.utils._pytree import tree_leaves
 from gaitformer import Embedder
 from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
-from gaitformer.models import embedder as module
-from gaitformer.models.gaitformer import GaitFormer
+from gaitformer.fusion import embedder as module
+from gaitformer.runs import build_model
 from tests.helpers import relative_error, tiny_config
 from tests.host_reads import refuse_host_reads
 
@@ -15,10 +15,10 @@ from tests.host_reads import refuse_host_reads
 def used_model(fused, device):
     """Its running statistics and norm weights are not the initial ones."""
     torch.manual_seed(0)
-    model = GaitFormer(tiny_config().model, fused)
-    for layer in model.backbone.layers():
-        layer.norm.weight.data.normal_(), layer.norm.bias.data.normal_(), layer.norm.running_mean.normal_()
-        layer.norm.running_var.uniform_(0.5, 2)
+    model = build_model(tiny_config(), fused)
+    for norm in model.norms():
+        norm.weight.data.normal_(), norm.bias.data.normal_(), norm.running_mean.normal_()
+        norm.running_var.uniform_(0.5, 2)
     return model.to(device)
 
 
@@ -48,8 +48,13 @@ def test_it_keeps_the_weights_it_was_given_and_leaves_the_model_alone(fused):
 
 def test_nothing_is_derived_from_the_weights_again(monkeypatch):
     embedder = Embedder(used_model(True, "cpu"))
-    for name in ("backbone.Backbone.fold", "afpe.AFPE.forward", "tpa.stack_weights"):
-        monkeypatch.setattr(f"gaitformer.models.{name}", lambda *_: pytest.fail("derived again"))
+    embedder(*clips("cpu"))
+    for name in (
+        "fusion.chain.fold_layer",
+        "models.temporal.positions.AFPE.forward",
+        "fusion.tpa.stack_weights",
+    ):
+        monkeypatch.setattr(f"gaitformer.{name}", lambda *_: pytest.fail("derived again"))
     assert embedder(*clips("cpu")).shape == (2, 3, 8)
 
 
@@ -119,7 +124,7 @@ def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch, factor):
     monkeypatch.setattr(module, "capture", lambda work, _: (work(), factor * work(), lambda: None))
     batch = clips(embedder.device)
     embedder(*batch)
-    with pytest.raises(GaitFormerError, match="replay disagrees"):
+    with pytest.raises(GaitFormerError, match=r"replay is (off|not finite)"):
         embedder(*batch)
 
 

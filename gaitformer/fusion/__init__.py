@@ -1,0 +1,1 @@
+"""Transforms that make any PyTorch module faster: `fuse` for training, and `fold` for inference."""

@@ -1,0 +1,206 @@
+"""`fuse` and `fold`."""
+
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from gaitformer.fusion import tpa
+from gaitformer.fusion.chain import RULES, Chain, begin, into_bands, is_usual_norm, value
+from gaitformer.fusion.layers import forward_of, has_global_hooks, has_hooks
+from gaitformer.fusion.pending import chain_of, deferring, follow, may_defer, settle
+from gaitformer.models.layers import Bands
+from gaitformer.models.model import GaitModel
+from gaitformer.models.temporal.tpa import TPA as PlainTPA
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_BANDS, _SEQUENCE, _IDENTITY = Bands.forward, nn.Sequential.forward, nn.Identity.forward
+_CACHED_ELEMENTS = 2**21  # chunks of this size stay in a CPU's cache
+
+
+def fuse(module: Module, verbose: bool = False) -> Module:
+    """Make any module run on the fused operations wherever it has a pattern that they cover.
+
+    The patterns are TPA, horizontal pooling, and a batch norm with the ReLU or LeakyReLU, max pool and
+    convolution after it. They are matched against the layers that are there at each call, so edits, hooks and
+    frozen layers work as on the plain module, before or after fusing. The state dict does not change.
+
+    Args:
+        module: It is changed in place. On a GPU it is fastest with channels-last feature maps.
+        verbose: Print what can be fused. `explain` says exactly what a given input runs.
+
+    Returns:
+        `module`.
+
+    Example:
+        model = gaitformer.fuse(timm.create_model("resnet18").to(memory_format=torch.channels_last))
+    """
+    for layer in module.modules():
+        _adopt(layer)
+    if verbose:
+        print("\n".join(f"{name or 'the module'}: {fate}" for name, fate in survey(module).items()))
+    return module
+
+
+def _adopt(module: nn.Module) -> None:
+    if "forward" not in module.__dict__ and not isinstance(module, torch.jit.ScriptModule):
+        forward = module.__dict__["forward"] = partial(_forward, module)
+        forward.__dict__["__wrapped__"] = partial(type(module).forward, module)  # for inspect.signature
+        module.__dict__["_replicate_for_data_parallel"] = partial(_replicate, module)
+        tpa.check_sources(module)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """nn.DataParallel's shallow copy would keep the `forward` of the original."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    del replica.forward
+    return fuse(replica)
+
+
+def is_fused(module: nn.Module) -> bool:
+    return getattr(module.__dict__.get("forward"), "func", None) is _forward
+
+
+def survey(module: nn.Module) -> dict[str, str]:
+    """What `fuse` can do with each batch norm, pooling and TPA in `module`, by name."""
+    found = {}
+    for name, layer in module.named_modules():
+        if isinstance(layer, PlainTPA):
+            reason = tpa.obstacle(layer)
+            found[name] = f"left alone, since {reason}" if reason else "fused TPA"
+        elif isinstance(layer, Bands):
+            found[name] = (
+                "fused horizontal pooling" if _is_bands(layer) else "left alone, since it was edited"
+            )
+        elif isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
+            usual = is_usual_norm(layer) and not has_hooks(layer)
+            fused = "fused with a ReLU or LeakyReLU that follows it, and the pool and convolution after that"
+            found[name] = fused if usual else "left alone, since it has hooks or is no usual batch norm"
+    return found
+
+
+def frozen_copy(module: Module) -> Module:
+    """A copy in evaluation mode. It shares a gait model's classifier, which is large and is not used."""
+    shared = {id(x): x for x in module.loss_parameters()} if isinstance(module, GaitModel) else {}
+    copy, unused = deepcopy(module, dict(shared)).eval(), set(shared)
+    for parameter in copy.parameters():
+        parameter.requires_grad_(parameter.requires_grad and id(parameter) in unused)
+    return copy
+
+
+def plain_copy(module: Module) -> Module:
+    """A `frozen_copy` that is not fused."""
+    copy = frozen_copy(module)
+    for layer in filter(is_fused, copy.modules()):
+        del layer.forward, layer._replicate_for_data_parallel
+    return copy
+
+
+def fold(module: Module) -> Module:
+    """A fused copy of `module` for inference. Call `fold` again after the weights change.
+
+    Each batch norm is folded into the convolution before it, and TPA's weights are rearranged, once and not
+    at every call. On a CPU, a gait model also works in chunks that fit the cache.
+
+    Example:
+        embeddings = gaitformer.fold(model)(frames)  # [N, T, 64, 44] -> [N, P, D]
+    """
+    copy = fuse(frozen_copy(module))
+    for layer in copy.modules():
+        layer.__dict__["_derived"] = {}
+        if isinstance(layer, GaitModel) and layer.device.type == "cpu" and layer.reach == 0:
+            layer.chunk_elements = _CACHED_ELEMENTS
+    return copy
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Every fused module's `forward`. Its own hooks run around this, as usual."""
+    own = type(module).forward
+    if torch.compiler.is_compiling():  # the compiler follows chains only within nn.Sequential
+        chained = len(args) == 1 and not kwargs and own is _SEQUENCE
+        return value(_through(module, args[0])) if chained else _call(module, args, kwargs)
+    leaves_pending = may_defer() and not has_hooks(module)
+    if len(args) == 1 and not kwargs and (own in RULES or own in (_SEQUENCE, _IDENTITY)):
+        return _call_layers(module, args[0], leaves_pending)
+    if own is _BANDS or own is tpa.FORWARD or not module._modules:
+        return _call(module, args, kwargs)
+    args, kwargs, layers = settle(args), settle(kwargs), list(module.modules())[1:]
+    for layer in layers:
+        _adopt(layer)  # one that was added after fusing
+    watched = any(map(has_hooks, layers)) or has_global_hooks()
+    with deferring(not (watched or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())):
+        output = own(module, *args, **kwargs)
+        return output if leaves_pending else settle(output)
+
+
+def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A module that is fused whole, or not at all."""
+    eager = not torch.compiler.is_compiling()
+    pools = _is_bands(module) and len(args) == 1 and args[0].ndim == 5
+    if pools and (chain := (eager and chain_of(args[0])) or begin(args[0].flatten(0, 1))):
+        return into_bands(chain, args[0].shape[1], module.counts)
+    if eager:
+        args, kwargs = settle(args), settle(kwargs)
+    own = type(module).forward
+    return (tpa.forward if own is tpa.FORWARD else own)(module, *args, **kwargs)
+
+
+def _is_bands(module: nn.Module) -> bool:
+    return type(module).forward is _BANDS and not tpa.edited_sources.get(Bands)
+
+
+def _call_layers(module: Any, x: Any, leaves_pending: bool) -> Any:
+    """A known layer, or a sequence of layers, called from a `forward` that is not ours."""
+    own = type(module).forward
+    if own is _IDENTITY:
+        return x
+    if torch._C._are_functorch_transforms_active() or not (leaves_pending or own is _SEQUENCE):
+        return own(module, settle(x))
+    if own is _SEQUENCE:
+        with deferring(False):
+            result = _through(module, settle(x))
+    else:
+        chain = chain_of(x) if getattr(x, "ndim", 0) == 4 else None
+        chain = chain or begin(x := settle(x))
+        if (result := chain and RULES[own](chain, module)) is None:
+            return own(module, settle(x))
+    if not (leaves_pending and isinstance(result, Chain)):
+        return value(result)
+    return follow(x, result, getattr(module, "inplace", False))
+
+
+def _through(layers: Any, x: Any) -> Any:
+    """Run an nn.Sequential on a tensor or a Chain. Layers that something watches are called as usual."""
+    for layer in layers:
+        own = None if has_hooks(layer) or has_global_hooks() else forward_of(layer)
+        if own is _SEQUENCE:
+            x = _through(layer, x)
+        elif own in RULES and (chain := begin(x)) and (longer := RULES[own](chain, layer)):
+            x = longer
+        elif own is not _IDENTITY:
+            if not torch.compiler.is_compiling():
+                _adopt(layer)
+            x = layer(value(x))
+    return x
+
+
+class TPA(PlainTPA):
+    """Temporal Periodic Alignment, for a model of your own: features [N, P, T, C] -> [N, P, K, C].
+
+    Args:
+        channels: Width of the features (C).
+        fused: Run on the fused operations, as after `fuse`. The state dict is the same.
+        **sizes: heads (the largest number up to 8 that divides C), blocks (6), ffn_width (2 C), tokens (K,
+            1), period (30), components (1), position ("afpe") and decompose (True).
+
+    Example:
+        pooled = gaitformer.TPA(64, fused=True)(features)  # in place of features.amax(dim=2, keepdim=True)
+    """
+
+    def __init__(self, channels: int, fused: bool = False, **sizes: Any) -> None:
+        super().__init__(channels, **sizes)
+        if fused:
+            fuse(self)

@@ -1,0 +1,1 @@
+"""Backbones turn frames into feature maps. Each file here registers one, and its architecture."""
