@@ -25,6 +25,7 @@ from unittest.mock import patch
 import cv2
 import numpy as np
 import torch
+from gaitformer.evaluation.retrieval import Search, match_ranks
 from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -225,7 +226,17 @@ def _memory_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def _opening(folder: Path, size: str) -> list[Row]:
+def _in_a_new_process(job: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
+    """So that the process's memory is that of this job."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(job, *arguments).result()
+
+
+def _opening(scratch: Path, sequences: int, length: int) -> list[Row]:
+    return _in_a_new_process(_open, *_blank_store(scratch, sequences, length, sparse=True))
+
+
+def _open(folder: Path, size: str) -> list[Row]:
     before, start = _memory_mib("RssAnon"), time.perf_counter()
     draw = _drawer(folder)
     opening = _row(f"Opening a sparse store of {size}", time.perf_counter() - start, "s")
@@ -246,19 +257,13 @@ def _ranking(probes: int, gallery: int) -> list[Row]:
     return [ranking | {"Memory, MiB": _memory_mib("VmHWM") - before}]
 
 
-def _in_a_new_process(job: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
-    """So that the process's memory is that of this job."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(job, *arguments).result()
-
-
 def data_jobs(setup: Setup, scratch: Path) -> Jobs:
-    tiny = setup.size == TINY
-    shrink, alone = (100, partial) if tiny else (1, partial(partial, _in_a_new_process))
-    stores = [_blank_store(scratch, 10 * _SEQUENCES // shrink, n * _LENGTH, sparse=True) for n in (1, 10)]
+    shrink = 100 if setup.size == TINY else 1
+    sequences, drawn = 10 * _SEQUENCES // shrink, (880, 8) if setup.size == TINY else (3000, _LENGTH)
     return {
         "preparing": partial(_preparing, scratch, 200 // shrink),
-        "drawing": partial(_drawing, scratch, *((880, 8) if tiny else (3000, _LENGTH))),
-        **{f"opening {size}": alone(_opening, folder, size) for folder, size in stores},
-        "ranking": alone(_ranking, 12_000 // shrink, 245_000 // shrink),
+        "drawing": partial(_drawing, scratch, *drawn),
+        "opening": partial(_opening, scratch, sequences, _LENGTH),
+        "opening longer walks": partial(_opening, scratch, sequences, 10 * _LENGTH),
+        "ranking": partial(_in_a_new_process, _ranking, 12_000 // shrink, 245_000 // shrink),
     }

@@ -26,7 +26,7 @@ import time
 import tomllib
 import traceback
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import distributions
@@ -76,16 +76,12 @@ class Visit(Plan):
         return replace(self, environment=self.environment | variables)
 
 
-def compete(cases: Iterable[Case], visit: Visit, soon: float | None = None) -> None:
-    """Cases go together so that their rivals compile side by side, if the machine has the cores for that."""
-    soon = soon or (time.monotonic() + visit.deadline) / 2
-    cases, together = list(cases), 4 if cores() >= 8 or visit.args.rehearse else 1
-    for first in range(0, len(cases), together):
-        measure_cases(cases[first : first + together], visit, soon=soon)
+def compete(cases: dict[str, Case], visit: Visit) -> None:
+    measure_cases(list(cases.values()), visit, soon=(time.monotonic() + visit.deadline) / 2)
 
 
 def headline(visit: Visit) -> None:
-    compete(HEADLINE, visit, visit.started + _HEADLINE_SECONDS)
+    measure_cases(HEADLINE, visit, soon=visit.started + _HEADLINE_SECONDS)
 
 
 def tuned_headline(visit: Visit) -> None:
@@ -220,11 +216,11 @@ PARTS: dict[str, dict[str, Stage]] = {
         "other tests": (other_tests, 1),
     },
     "models": {
-        "models": (partial(compete, MODEL_CASES.values()), 0.85),
+        "models": (partial(compete, MODEL_CASES), 0.85),
         "scaling": (partial(section, "scaling"), 0.7),
         "micro_batch": (partial(section, "micro_batch"), 1),
     },
-    "operations": {"operations": (partial(compete, OPERATION_CASES.values()), 1)},
+    "operations": {"operations": (partial(compete, OPERATION_CASES), 1)},
     "train": {"real frames": (real_frames, 0.25), "training": (training, 1)},
 }
 
@@ -299,6 +295,7 @@ def main(argv: list[str] | None = None) -> int:
             setup=setup,
             repeats=1 if args.rehearse else 5,
             record=record,
+            together=4 if cores() >= 8 or args.rehearse else 1,
             scratch=Path(scratch),
             isolated=True,
             patience=_PATIENCE,

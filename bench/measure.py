@@ -8,6 +8,7 @@ import gc
 import math
 import platform
 import re
+import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from importlib import import_module
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import median
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -46,6 +47,7 @@ class Plan(Supervisor):
     setup: Setup
     repeats: int
     record: Record
+    together: int = 1  # cases whose contenders compile side by side
 
 
 def seconds(run: Callable[[], object], calls: int = 1) -> float:
@@ -191,7 +193,8 @@ class _Trial:
         self.case, self.plan, self.table, self.needs_timing = case, plan, table, False
         self.building: dict[str, Worker] = {}
         self._checked: dict[str, tuple[Worker, dict[str, Any]]] = {}
-        expected = Path(mkdtemp(dir=plan.scratch), "expected.pt")
+        print(f"Measuring {table}: {case.title}", file=sys.stderr)
+        expected = Path(workers.enter_context(TemporaryDirectory(dir=plan.scratch)), "expected.pt")
         for name in case.contenders:
             worker = plan.start(partial(contend, case, plan.setup, name, expected))
             self.building[name] = workers.enter_context(closing(worker))
@@ -255,10 +258,16 @@ class _Trial:
 
 
 def measure_cases(cases: Sequence[Case], plan: Plan, table: str = "cases", soon: float = math.inf) -> None:
-    """Measure `cases` once all their contenders have compiled, into the record's `table`.
+    """Measure `cases` into the record's `table`, `plan.together` at a time.
 
-    From the time `soon` on, those that are ready are timed without the rest, and again when more are ready.
+    A group is timed once all its contenders have compiled. From the time `soon` on, those that are ready are
+    timed without the rest, and again when more are ready.
     """
+    for first in range(0, len(cases), plan.together):
+        _measure_together(cases[first : first + plan.together], plan, table, soon)
+
+
+def _measure_together(cases: Sequence[Case], plan: Plan, table: str, soon: float) -> None:
     if not plan.isolated:
         torch.compiler.reset()  # or the cases together would pass its limit on recompiles
     give_up = min(plan.deadline, time.monotonic() + _COMPILING_PATIENCE * plan.patience)
@@ -292,6 +301,7 @@ def _each(jobs: list[Callable[[], list[Row]]]) -> Iterator[list[Row]]:
 
 def run_jobs(table: str, jobs: Jobs, plan: Plan) -> None:
     """Add each job's rows to the record's `table`. After a job fails, the rest go on in a new worker."""
+    print(f"Measuring {table}", file=sys.stderr)
     left = dict(jobs)
     while left:
         with closing(plan.start(partial(_each, list(left.values())))) as worker:

@@ -24,18 +24,8 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 
 import torch
 
-from bench import launches, measure
-from bench.cases import (
-    CASES,
-    EAGER,
-    KERNEL_CASES,
-    PAPER,
-    TINY,
-    TRAINING_CASES,
-    Case,
-    make_setup,
-    scaling_cases,
-)
+from bench import cases, launches, measure
+from bench.cases import CASES, KERNEL_CASES, TRAINING_CASES, Case
 from bench.measure import Jobs, Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import RECORD, Record, format_tables
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
@@ -44,8 +34,8 @@ from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.outputs import check_outputs
 
 
-def _for_each(cases: list[Case], job: Callable[..., Any], *arguments: Any) -> Jobs:
-    return {case.title: partial(job, case, *arguments) for case in cases}
+def _for_each(chosen: list[Case], job: Callable[..., Any], *arguments: Any) -> Jobs:
+    return {case.title: partial(job, case, *arguments) for case in chosen}
 
 
 # The jobs of each table, other than the cases and scaling. bench.commands needs packages that a bare machine
@@ -68,11 +58,10 @@ RUN_TRITON = ("kernels", "sweep")
 
 def measure_section(name: str, plan: Plan) -> None:
     """Any section but the cases."""
-    if name != "scaling":
-        return run_jobs(name, JOBS[name](plan), plan)
-    cases, together = scaling_cases(plan.setup), 2 if plan.isolated else 1
-    for first in range(0, len(cases), together):
-        measure_cases(cases[first : first + together], replace(plan, repeats=min(plan.repeats, 3)), name)
+    if name == "scaling":
+        measure_cases(cases.scaling_cases(plan.setup), replace(plan, repeats=min(plan.repeats, 3)), name)
+    else:
+        run_jobs(name, JOBS[name](plan), plan)
 
 
 def parse_arguments(argv: list[str] | None) -> Namespace:
@@ -116,33 +105,26 @@ def choose_sections(args: Namespace, device: torch.device) -> list[str]:
 def run(args: Namespace) -> Record:
     device = pick_device(args.device)
     sections = choose_sections(args, device)
-    setup = make_setup(
-        TINY if args.tiny else PAPER, device, pick_precision(args.precision, device), args.clips
-    )
+    precision = pick_precision(args.precision, device)
+    setup = cases.make_setup(cases.TINY if args.tiny else cases.PAPER, device, precision, args.clips)
     if args.preset:
         setup = replace(setup, preset=args.preset)
         setup = replace(setup, frames=setup.config.batch.frames)
     check_outputs({RECORD: args.json})
     save = partial(Record.write, path=args.json) if args.json else None
     record = Record(describe_machine(setup), measure_ceilings(setup), save=save)
-    isolated, repeats = device.type == "cuda" and sys.platform == "linux", 3 if args.quick else 5
+    chosen = [CASES[name] for name in args.cases or CASES]
+    if args.quick or args.no_compile:
+        chosen = [replace(case, contenders=cases.EAGER) for case in chosen]
+    isolated = device.type == "cuda" and sys.platform == "linux"
+    repeats = args.repeats or (3 if args.quick else 5)
     with TemporaryDirectory() as scratch:
-        plan = Plan(
-            setup=setup,
-            repeats=args.repeats or repeats,
-            record=record,
-            scratch=Path(scratch),
-            isolated=isolated,
-        )
+        plan = Plan(setup=setup, repeats=repeats, record=record, scratch=Path(scratch), isolated=isolated)
         for section in sections:
-            for name in (args.cases or CASES) if section == "cases" else [section]:
-                print(f"Measuring {name}", file=sys.stderr)
-                if section != "cases":
-                    measure_section(name, plan)
-                elif args.quick or args.no_compile:
-                    measure_cases([replace(CASES[name], contenders=EAGER)], plan)
-                else:
-                    measure_cases([CASES[name]], plan)
+            if section == "cases":
+                measure_cases(chosen, plan)
+            else:
+                measure_section(section, plan)
     return record
 
 
