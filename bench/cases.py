@@ -22,13 +22,12 @@ from gait_kernels.maps import to_maps
 from gait_kernels.norm_activation.reference import norm_activate
 from gait_kernels.position_add.reference import add_position
 from gait_kernels.two_streams.reference import open_streams
-from gaitformer import TPA, Embedder
+from gaitformer import TPA, Embedder, fuse
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.config.schema import BatchConfig, Config
-from gaitformer.config.split import SplitConfig
 from gaitformer.devices import DTYPES, autocast
-from gaitformer.models.build import new_model
-from gaitformer.training.agreement import Results, off_the_grid, tied_maps
+from gaitformer.fusion.agreement import Results, off_the_grid, tied_maps
+from gaitformer.models.model import GaitModel
 from gaitformer.training.step import Batch, Stepper
 
 LEARNING_RATE = 1e-5
@@ -48,12 +47,14 @@ class Size(NamedTuple):
     ffn_width: int
 
 
-# The `oumvlp` preset is spelled out, because reading a preset takes packages that a bare machine lacks.
-_OUMVLP = Config(model=ModelConfig(classes=5153), split=SplitConfig("ou-mvlp"), batch=BatchConfig(32, 8))
-_TOY_MODEL = ModelConfig(
-    stages=[[4], [8]], stem_stride=2, bands=[2, 1], heads=4, blocks=1, ffn_width=96, embedding_dim=48
-)
-_TOY = Config(model=_TOY_MODEL, batch=BatchConfig(8, 4, frames=2))
+# The `oumvlp` preset without its data set, spelled out because a bare machine has no YAML reader.
+_OUMVLP = Config(model=ModelConfig(classes=5153), batch=BatchConfig(32, 8))
+_TOY_PARTS: dict[str, Any] = {
+    "backbone": {"stages": [[4], [8]], "stem_stride": 2},
+    "temporal": {"heads": 4, "blocks": 1, "ffn_width": 96},
+    "head": {"embedding_dim": 48},
+}
+_TOY = Config(model=ModelConfig(bands=[2, 1], values=_TOY_PARTS), batch=BatchConfig(8, 4, frames=2))
 PAPER = Size("oumvlp", _OUMVLP, (32, 64, 44), (256, 16, 11), [16, 8, 4, 2, 1], 8, 6, 512)
 TINY = Size("tiny", _TOY, (4, 32, 22), (8, 16, 11), [2, 1], 4, 1, 96)
 
@@ -250,9 +251,14 @@ def _batch(setup: Setup, config: Config) -> Batch:
     return Batch(masks.to(setup.weight_dtype), setup.frame_numbers(), labels)
 
 
+def _model(setup: Setup, contender: Contender, config: ModelConfig) -> GaitModel:
+    model = setup.place(GaitModel(config))
+    return fuse(model) if contender.fused else model
+
+
 def stepper_and_batch(setup: Setup, contender: Contender) -> tuple[Stepper, Batch]:
     config = replace(setup.config, micro_batch=setup.micro_batch)
-    stepper = Stepper(setup.place(new_model(config.model, contender.fused)), config, setup.dtype)
+    stepper = Stepper(_model(setup, contender, config.model), config, setup.dtype)
     stepper.network = contender.prepare(stepper.network)
     return stepper, _batch(setup, config)
 
@@ -277,8 +283,7 @@ def training_step(setup: Setup, contender: Contender) -> Work:
 def embedding(setup: Setup, contender: Contender) -> Work:
     """For one clip on a GPU, the fused path replays a CUDA graph, so the compiled rival gets one too."""
     config = setup.config
-    model = setup.place(new_model(replace(config.model, classes=1), contender.fused))
-    embedder: Any = Embedder(model, setup.dtype)
+    embedder: Any = Embedder(_model(setup, contender, replace(config.model, classes=1)), setup.dtype)
     embedder.uses_graphs &= contender.transform is None
     options = {"mode": "reduce-overhead"} if setup.clips == 1 and setup.device.type == "cuda" else {}
     embedder.model, batch = contender.prepare(embedder.model, **options), _batch(setup, config)

@@ -25,7 +25,6 @@ from unittest.mock import patch
 import cv2
 import numpy as np
 import torch
-from gaitformer.evaluation.retrieval import Search, match_ranks
 from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -44,8 +43,7 @@ from gaitformer.data.walkers import draw_person, film, render_walk
 from gaitformer.devices import DTYPES, full_precision, repeatable
 from gaitformer.errors import GaitFormerError
 from gaitformer.evaluation.distances import Comparisons
-from gaitformer.inference.embedding import MAX_ERRORS
-from gaitformer.training.agreement import ERROR_FLOORS, Results, compare
+from gaitformer.fusion.agreement import ERROR_FLOORS, MAX_ERRORS, check_close
 from gaitformer.training.step import Stepper
 
 # A command without options comes first, and is the reference for the same command with options.
@@ -131,7 +129,7 @@ def _time_command(arguments: Sequence[object], device: torch.device) -> tuple[Ro
     return row | {"Network alone": alone_rate, "% of that": 100 * rate / alone_rate}, result
 
 
-def _run_command(line: str, setup: Setup, scratch: Path, source: Path | None = None) -> tuple[Row, Results]:
+def _run_command(line: str, setup: Setup, scratch: Path, source: Path | None = None) -> tuple[Row, Tensor]:
     """Time one of `COMMANDS`. `eval` and `embed` use the run that `train` has left in `scratch`."""
     (command, *options), data = line.split(), open_store(setup, scratch, source)
     arguments: list[object] = [scratch / "train", *(["--data"] if command == "eval" else []), data]
@@ -141,7 +139,7 @@ def _run_command(line: str, setup: Setup, scratch: Path, source: Path | None = N
     elif command == "embed":
         arguments += ["--out", scratch / "embeddings.npz"]
     row, result = _time_command([command, *arguments, *options], setup.device)
-    return {"Command": line} | row, {"its first result": result}
+    return {"Command": line} | row, result
 
 
 def _checked_command(line: str, setup: Setup, scratch: Path) -> list[Row]:
@@ -150,7 +148,7 @@ def _checked_command(line: str, setup: Setup, scratch: Path) -> list[Row]:
         torch.save(got, scratch / f"{command}.pt")
     expected, precision = torch.load(scratch / f"{command}.pt"), row["Precision"]
     floor = ERROR_FLOORS[DTYPES[precision]] if command == "train" else MAX_ERRORS[precision]
-    compare(got, expected, expected, floor)
+    check_close("its first result", got, expected, floor)
     return [row]
 
 

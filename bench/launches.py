@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -27,9 +27,8 @@ from bench.measure import check, check_fused, expected_results, results_of
 from bench.report import Row
 from gait_kernels import settings
 from gait_kernels.backend import force_backend, interpreting
-from gait_kernels.batch_norm.reference import BatchNorm
 from gait_kernels.settings import Setting
-from gaitformer.errors import TrainingError
+from gaitformer.errors import Disagreement
 
 # Factors on the tile and the warps: half and twice the tile, at the same warps and at the same work a thread.
 CHANGES = [(0.5, 1), (0.5, 0.5), (2, 1), (2, 2)]
@@ -158,7 +157,7 @@ def count(build: Callable[[], Callable[[], object]]) -> Count:
 
         print(count(build).saved_bytes)
     """
-    as_on_a_gpu = patch.object(BatchNorm, "forward", lambda norm, x: _plain_norm(norm, x))
+    as_on_a_gpu = patch.object(FakeTensor, "is_cpu", False)  # batch norm, for one, has a form for CPUs
     with FakeTensorMode(allow_non_fake_inputs=True), force_backend(triton=True), as_on_a_gpu:
         run = build()
         for _ in range(2):  # the first call makes the optimiser's state
@@ -166,13 +165,6 @@ def count(build: Callable[[], Callable[[], object]]) -> Count:
             with counted, intercepting(counted.note_launch), saving:
                 run()
     return counted
-
-
-def _plain_norm(norm: Any, x: Tensor) -> Tensor:
-    norm.num_batches_tracked.add_(1)
-    return torch.nn.functional.batch_norm(
-        x, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.training
-    )
 
 
 def count_case(case: Case, setup: Setup, contender: str) -> tuple[int, Count]:
@@ -274,7 +266,7 @@ def sweep(case: Case, setup: Setup) -> list[Row]:
         """Families do not affect each other's time, so all try a change at once, unless that fails."""
         try:
             times = attempt(trial)
-        except (OutOfResources, TrainingError) as error:
+        except (OutOfResources, Disagreement) as error:
             if len(trial) == 1:
                 return [row(*next(iter(trial.items())), failure=str(error))]
             return [found for family in trial for found in rows({family: trial[family]})]

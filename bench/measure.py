@@ -32,9 +32,9 @@ from bench.report import Record, Row
 from bench.workers import Failed, Supervisor, Worker
 from gait_kernels import describe_backend, uses_triton
 from gaitformer.devices import DTYPES, full_precision
-from gaitformer.errors import TrainingError
+from gaitformer.errors import Disagreement
+from gaitformer.fusion.agreement import ERROR_FLOORS, Results, compare
 from gaitformer.models.complexity import count_macs
-from gaitformer.training.agreement import ERROR_FLOORS, Results, compare
 
 Jobs = dict[str, Callable[[], list[Row]]]  # by title. They may be sent to another process
 _COMPILING_PATIENCE = 5  # times that for any other step
@@ -126,8 +126,8 @@ def check(got: Results, expected: Sequence[Results], case: Case, setup: Setup, t
     floor = max(ERROR_FLOORS[setup.dtype] * (4 if case.huge else 1), case.tolerance, tolerance)
     try:
         return compare(got, expected[0], expected[1], floor)
-    except TrainingError as error:
-        raise TrainingError(f"it disagrees with the reference, so it is not timed: {error}") from None
+    except Disagreement as error:
+        raise Disagreement(f"it disagrees with the reference, so it is not timed: {error}") from None
 
 
 def check_fused(case: Case, setup: Setup) -> None:
@@ -315,21 +315,21 @@ def run_jobs(table: str, jobs: Jobs, plan: Plan) -> None:
 
 
 def _stage_times(stepper: Any, batch: Any) -> dict[str, float]:
-    """One step's milliseconds by stage, from hooks on both sides of TPA."""
-    marks = [("", timer())]
+    """One step's milliseconds by stage. A module's hook would change what is fused, so none is used."""
+    marks, aggregate = [("", timer())], stepper.model.aggregate
 
     def mark(stage: str, _gradient: Any = None) -> None:
         marks.append((stage, timer()))
 
-    def hook(ended: str, ends_in_backward: str, tensor: torch.Tensor) -> None:
-        mark(ended)
-        tensor.register_hook(partial(mark, ends_in_backward))
+    def marked(features: Any) -> torch.Tensor:
+        mark("Backbone, forward")
+        tokens = aggregate(features)
+        mark("TPA, forward")
+        tokens.register_hook(partial(mark, "Head and losses, both ways"))
+        features.values.register_hook(partial(mark, "TPA, backward"))
+        return tokens
 
-    tpa = stepper.model.tpa
-    with (
-        tpa.register_forward_pre_hook(lambda _, x: hook("Backbone, forward", "TPA, backward", x[0])),
-        tpa.register_forward_hook(lambda _, __, x: hook("TPA, forward", "Head and losses, both ways", x)),
-    ):
+    with patch.object(stepper.model, "aggregate", marked):
         stepper.gradients(batch)
     mark("Backbone, backward")
     stepper.update(LEARNING_RATE)

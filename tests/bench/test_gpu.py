@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -126,7 +127,7 @@ def test_a_stage_names_the_packages_that_it_lacks(rehearse, monkeypatch):
 
 
 def test_the_paper_s_size_is_the_preset_s():
-    assert load_config("oumvlp") == PAPER.config
+    assert replace(load_config("oumvlp"), split=PAPER.config.split) == PAPER.config
 
 
 def test_earlier_results_are_not_overwritten(tmp_path):
