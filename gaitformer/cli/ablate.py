@@ -36,7 +36,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     check_exists(args.data, args.partition)
-    shared = {
-        x: getattr(args, x) for x in ("data", "out", "seeds", "jobs", "subject_level", "fused", "device")
-    }
-    console.print(f"\n{gaitformer.ablate(args.grid, args.config, **shared | options.given_settings(args))}")
+    console.print(f"\n{gaitformer.ablate(**options.keywords(args))}")

@@ -1,4 +1,4 @@
-"""Tables 5 and 10: each model's size, counted, and its speed, measured, beside the paper's figures."""
+"""Counts each model's size and measures its speed, beside the figures of the paper's Tables 5 and 10."""
 
 from functools import partial
 from statistics import median
@@ -84,17 +84,15 @@ def complexity(
 
 
 def count(name: str, config: Config) -> dict[str, Any]:
-    (parameters, macs), (_, fused_macs) = (
-        count_model(partial(build_model, config, x)) for x in (False, True)
-    )
+    parameters, macs = count_model(partial(build_model, config, False))
+    _, fused_macs = count_model(partial(build_model, config, True))
+    paper_parameters, paper_gmac = PAPER.get(name, (None, None))
     row = {"model": name, "parameters": parameters, "gmac": macs / 1e9, "fused_gmac": fused_macs / 1e9}
-    return row | dict(
-        zip(("paper_million_parameters", "paper_gmac"), PAPER.get(name, (None, None)), strict=True)
-    )
+    return row | {"paper_million_parameters": paper_parameters, "paper_gmac": paper_gmac}
 
 
 def measure(config: Config, device: torch.device, clips: int) -> dict[str, float | None]:
-    """Embedding as `eval` does, on random masks. The paths must agree, and take turns at being timed."""
+    """Time the embedding of random masks, plain and fused in turns, after checking that the two agree."""
     if interpreting():
         raise InputError("TRITON_INTERPRET is set, and the interpreter's time is not a speed: unset it")
     model = build_model(config).to(device)

@@ -1,4 +1,4 @@
-"""A model as one ONNX file: the fused path's algebra in standard operators, for any batch size and length."""
+"""Exports a model as one ONNX file of standard operators, for any batch size and clip length."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ INPUTS = ("frames", "frame_numbers")
 
 
 def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str]) -> float:
-    """Nothing is written unless onnxruntime agrees with the reference path. Gives the largest error."""
+    """Write the file only if onnxruntime agrees with plain PyTorch. Return the largest relative error."""
     check_outputs({MODEL: path})
     reference = plain_copy(model).cpu()
     graph = _trace(fold(reference))
@@ -67,7 +67,7 @@ def _trace(model: GaitModel) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals. Whether it succeeded is for the check to say."""
+    """Hide the exporter's warnings about its own internals. `check` tells whether the export is right."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -77,7 +77,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _clips(clips: int, steps: int) -> tuple[Tensor, Tensor]:
-    """Synthetic walkers. Clip n has every (n + 1)th frame."""
+    """Frames and frame numbers of synthetic walkers. Clip n has every (n + 1)th frame of its walk."""
     walks = [synthetic_walk(steps * (n + 1), seed=n).frames[:: n + 1] for n in range(clips)]
     numbers = torch.outer(torch.arange(1, clips + 1), torch.arange(steps))
     return model_input(torch.stack(list(map(torch.tensor, walks)))), numbers

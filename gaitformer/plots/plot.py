@@ -66,7 +66,8 @@ def plot(
 def _draw(
     kind: str, paths: list[Path], path: PathLike | None, frames: int, people: int, seed: int
 ) -> "Figure":
-    from gaitformer.plots import afpe, inside, results, walk
+    from gaitformer.plots import model as of_model
+    from gaitformer.plots import results
 
     if kind == "tsne":
         return results.tsne(paths, people, seed)
@@ -74,7 +75,7 @@ def _draw(
         return results.views(paths[0])
     model = load_run(paths[0]).model
     if kind == "afpe":
-        return afpe.afpe(model, str(paths[0]))
+        return of_model.afpe(model, str(paths[0]))
     sequence = read_sequence(path) if path else synthetic_walk(frames)
     title = f"{model.description}, on {path or 'a synthetic walker'}"
-    return getattr(walk, kind)(inside.look_inside(model, sequence, frames, title))
+    return getattr(of_model, kind)(of_model.look_inside(model, sequence, frames, title))

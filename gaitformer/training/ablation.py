@@ -84,19 +84,19 @@ class Cell(NamedTuple):
             raise InputError(f"{self.scores} is damaged; remove it, and that run is scored again") from None
         if "training_subjects" not in results and not dataset_named(protocol).published:
             return None  # release 0.3.0 left the probe's own view in the gallery
-        return (
-            rank1 if isinstance(rank1, dict) else {"proxy rank-1" if "proxy" in results else "rank-1": rank1}
-        )
+        name = "proxy rank-1" if "proxy" in results else "rank-1"
+        return rank1 if isinstance(rank1, dict) else {name: rank1}
 
 
 def ablate(
     grid: PathLike,
-    config: PathLike,
+    config: PathLike | Config,
     *,
     data: PathLike,
     out: PathLike,
     seeds: Iterable[int] = (0, 1),
     jobs: int = 1,
+    partition: PathLike | None = None,
     subject_level: int | None = None,
     fused: bool = False,
     device: str = "auto",
@@ -109,11 +109,11 @@ def ablate(
 
     Args:
         grid: A built-in grid, such as "components", or a YAML file of lines like `small: {model.blocks: 2}`.
-        config: The preset or YAML file that the variants change.
+        config: The preset, YAML file or `Config` that the variants change.
         out: The folder for the runs and the results.
         seeds: Each variant is trained once with each of these.
         jobs: How many runs go on at a time. They share the cores, or take the GPUs in turn.
-        data, subject_level, fused, device, **settings: As in `train`. A variant's own settings win.
+        data, partition, subject_level, fused, device, **settings: As in `train`. A variant overrides them.
 
     Returns:
         The results. `rank1[variant][probe set]` has the `mean`, the `deviation` and each seed's score.
@@ -122,11 +122,8 @@ def ablate(
         results = gaitformer.ablate("components", "casiab-small", data=store, out="runs/ablation", steps=2000)
         print(results.rank1["full"]["NM"]["mean"])
     """
-    variants, out, seeds = (
-        read_grid(str(grid), str(config), dotted_settings(settings)),
-        Path(out),
-        list(seeds),
-    )
+    common = dotted_settings(settings | ({"split.partition": str(partition)} if partition else {}))
+    variants, out, seeds = read_grid(str(grid), config, common), Path(out), list(seeds)
     if len(set(seeds)) < len(seeds):
         raise InputError("--seeds names a seed twice")
     check_outputs({ABLATION_JSON: out / "results.json", ABLATION_CSV: out / "results.csv"})
@@ -145,7 +142,8 @@ def ablate(
         console.print(f"{len(cells) - len(left)} of {len(cells)} runs are done.")
         work = partial(_train_and_score, devices=devices, data=data, subject_level=subject_level, fused=fused)
         failed = run_cells(left, work, max(1, min(jobs, len(left))))
-        if (report := summarise(cells).with_method({"config": str(config)})).rows:
+        base = "given in Python" if isinstance(config, Config) else str(config)
+        if (report := summarise(cells).with_method({"config": base})).rows:
             report.write_json(out / "results.json", ABLATION_JSON)
             report.write_csv(out / "results.csv", ABLATION_CSV)
     if failed:
@@ -157,9 +155,8 @@ def ablate(
 def _train_and_score(cell: Cell, slot: int, devices: list[str], **options: Any) -> None:
     config, device = replace(cell.variant.config, seed=cell.seed), devices[slot % len(devices)]
     train(config, out=cell.run, resume=True, device=device, **options)
-    console.print(
-        str(evaluate(cell.run, dataset=config.split.dataset, json=cell.scores, device=device, **options))
-    )
+    results = evaluate(cell.run, dataset=config.split.dataset, json=cell.scores, device=device, **options)
+    console.print(str(results))
 
 
 class DataDigest(NamedTuple):

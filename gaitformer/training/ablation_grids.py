@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gaitformer.config.files import dotted_settings, load_config, read_yaml
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import unused_settings
 from gaitformer.errors import InputError
+from gaitformer.outputs import PathLike
 
 _GRIDS = Path(__file__).parent / "grids"
 _NAME = re.compile(r"\w([\w .+=-]{0,62}[\w+])?")  # it becomes a folder
@@ -23,7 +25,7 @@ def grid_names() -> list[str]:
     return sorted(path.stem for path in _GRIDS.glob("*.yaml"))
 
 
-def read_grid(source: str, base: str, common: dict[str, str]) -> list[Variant]:
+def read_grid(source: str, base: PathLike | Config, common: dict[str, Any]) -> list[Variant]:
     """Read a built-in grid or a file, and build every variant's config, so that a mistake shows at once.
 
     A variant starts from the preset or file `base`, then takes the `common` settings, then its own.
@@ -36,11 +38,12 @@ def read_grid(source: str, base: str, common: dict[str, str]) -> list[Variant]:
         raise InputError(f"{path} must hold variants, each as `name: {{setting: value, ...}}`")
     if len({name.casefold() for name in content}) < len(content) or not content:
         raise InputError(f"{path} must name at least one variant, and no two that differ only in case")
-    load_config(base, common)
-    return [_variant(name, own or {}, path, base, common) for name, own in content.items()]
+    start = base if isinstance(base, Config) else str(base)
+    load_config(start, common)
+    return [_variant(name, own or {}, path, start, common) for name, own in content.items()]
 
 
-def _variant(name: str, own: object, path: Path, base: str, common: dict[str, str]) -> Variant:
+def _variant(name: str, own: object, path: Path, base: str | Config, common: dict[str, Any]) -> Variant:
     from gaitformer.training.starting import check_config  # the command's help needs no torch
 
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gaitformer.config.files import load_config
 from gaitformer.config.split import subject_numbers
 from gaitformer.console import console, track
-from gaitformer.data.partitions import select
+from gaitformer.data.partitions import choose_split, select
 from gaitformer.data.sampling import Sampling
 from gaitformer.data.source import load_sequences, open_dataset
 from gaitformer.data.walkers import write_walkers
@@ -20,8 +20,7 @@ from gaitformer.evaluation.scoring import apply_protocol
 from gaitformer.inference.embedding import BatchEmbedder
 from gaitformer.outputs import PathLike
 from gaitformer.run_folder import check_unused
-from gaitformer.training.data import load_training_data
-from gaitformer.training.loop import Job, run_job
+from gaitformer.training.api import train
 from gaitformer.training.starting import initial_model
 
 
@@ -45,10 +44,11 @@ def demo(out: PathLike | None = None, steps: int | None = None, device: str = "a
     console.print(f"Rendering synthetic walkers into {data}, laid out like CASIA-B")
     for subject in track(sorted(subject_numbers(f"{config.split.train},{config.split.test}")), "Rendering"):
         write_walkers(data, subject)
-    seen, split, _ = load_training_data(data, config.split)
-    models = initial_model(config, fused=True).to(where), run_job(config, seen, Job(out, True, where), split)
+    trained = train(config, data=data, out=out, fused=True, device=str(where)).model
+    models = initial_model(config, fused=True).to(where), trained.to(where)
 
     with open_dataset(data) as opened:
+        split = choose_split(opened.dataset, opened.labels, config.split, None)
         unseen = load_sequences(opened, select(opened.labels, split, "test", data), split.test, "test")
     labels, sampling = [x.label for x in unseen], Sampling(config.test_frames, config.model.period)
     before, after = (

@@ -26,6 +26,7 @@ from gaitformer.run_folder import LOGS, PARTITION, TEXT_LOG, TRACE, check_unused
 from gaitformer.runs import Run, partition_bytes
 from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
+from gaitformer.training.data import Validation, hold_out
 from gaitformer.training.monitor import Monitor, TextLog
 from gaitformer.training.saving import Saver
 from gaitformer.training.signals import stop_requests
@@ -37,7 +38,6 @@ from gaitformer.training.starting import (
     seen_after,
 )
 from gaitformer.training.step import Stepper, learning_rate
-from gaitformer.training.validation import Validation, hold_out
 
 _CHECKED_CLIPS = 2
 

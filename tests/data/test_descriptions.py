@@ -4,7 +4,6 @@ import ast
 import json
 import pickle
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -53,33 +52,34 @@ def read(path):
 
 
 def test_the_example_goes_through_every_command(forget, capsys):
-    plugin = shutil.copy(ROOT / "examples/my_dataset.py", "corridor_plugin.py")
-    assert len(Path(plugin).read_text().splitlines()) < 25
-    registry.load_plugin(plugin)
+    """With the commands that docs/data.md gives."""
+    example, page = (ROOT / "examples/my_dataset.py").read_text(), (ROOT / "docs/data.md").read_text()
+    code, commands = (re.findall(rf"```{x}\n(.*?)```", page, re.DOTALL)[0] for x in ("py", "shell"))
+    assert example.endswith(code) and len(example.splitlines()) < 25
+    write_files(Path(), {"examples/my_dataset.py": example.encode(), "grid.yaml": b"full:\n"})
     write_files(Path("corridor"), CORRIDOR)
-    Path("grid.yaml").write_text("full:\n")
-    training = f"--config casiab-small --data store {' '.join(x.replace(' ', '') for x in SHRINK)}"
     for line in (
-        "prepare corridor store",
-        f"train {training} --out run --fused",
-        "train --data store --out run --resume --steps 3",
-        "eval run --data corridor --json eval.json",
-        "embed run corridor --out e.npz",
-        "score e.npz --protocol corridor --json score.json",
-        f"ablate grid.yaml {training} --out grid --seeds 0",  # its run is another process
+        *commands.replace("gaitformer ", "").splitlines(),
+        "train --data data/corridor --out runs/corridor --resume --steps 3",
+        "ablate grid.yaml --config casiab-small --data corridor --out grid --seeds 0",  # in another process
     ):
-        assert gaitformer(*line.split()) == 0, line
+        assert gaitformer(*line.split(), *SHRINK * ("--config" in line)) == 0, line
     results = read("eval.json")
-    assert read("run/partition.json")["TEST_SET"] == ["p03", "p06"]
-    assert (results["protocol"], results["step"], list(results["rank1"])) == ("corridor", 3, ["Slow", "Bag"])
+    assert read("runs/corridor/partition.json")["TEST_SET"] == ["p03", "p06"]
+    assert (results["protocol"], list(results["rank1"])) == ("corridor", ["Slow", "Bag"])
     assert (
         results["cells"]["Bag"]["1"]["2"]["probes"] == 2 and results["cells"] == read("score.json")["cells"]
     )
-    assert np.load("e.npz")["trained_on"].tolist() == ["p01", "p02", "p04", "p05"]
+    assert np.load("corridor.npz")["trained_on"].tolist() == ["p01", "p02", "p04", "p05"]
     assert list(read("grid/results.json")["rank1"]["full"]) == ["Slow", "Bag"]
 
+    assert package.load("runs/corridor").run.step == 3
+
     forget()
-    for line in ("train --config casiab-small --data store --out new", "eval run --data corridor"):
+    for line in (
+        "train --config casiab --data data/corridor --out new",
+        "eval runs/corridor --data corridor",
+    ):
         assert gaitformer(*line.split()) == 1
         assert re.search("no dataset called 'corridor'.*--plugin", capsys.readouterr().err), line
 

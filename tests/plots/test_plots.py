@@ -9,8 +9,7 @@ from gaitformer import plot, runs
 from gaitformer.data.walkers import synthetic_walk
 from gaitformer.models.temporal.positions import AFPE
 from gaitformer.models.temporal.tam import CrossAttention
-from gaitformer.plots import walk
-from gaitformer.plots.inside import Inside, look_inside
+from gaitformer.plots import model as plots
 from gaitformer.runs import build_model
 from tests.helpers import gaitformer
 from tests.variants import variant_config
@@ -33,7 +32,7 @@ def test_similarity_repeats_with_the_walk(tiny_run, tmp_path):
 
 
 def test_the_plotted_parts_add_up_and_the_attention_sums_to_one(tiny_run):
-    inside = look_inside(runs.load_run(tiny_run).model, synthetic_walk(50), 40, "")
+    inside = plots.look_inside(runs.load_run(tiny_run).model, synthetic_walk(50), 40, "")
     torch.testing.assert_close(inside.trend + inside.seasonal, inside.positioned)
     assert inside.attention.shape == (2, 2, 3, 40)
     torch.testing.assert_close(inside.attention.sum(dim=3), torch.ones(2, 2, 3))
@@ -71,7 +70,9 @@ def known():
     for part, channel in ((0, 2), (2, 0), (3, 1)):
         seasonal[part, :, channel] *= 50
     numbers, attention = np.r_[0:6, 9:15], torch.randn(2, 2, 4, 12).softmax(dim=3)
-    return Inside("", torch.rand(12, 64, 44), numbers, 6, features, positioned, trend, seasonal, attention)
+    return plots.Inside(
+        "", torch.rand(12, 64, 44), numbers, 6, features, positioned, trend, seasonal, attention
+    )
 
 
 def panels(figure):
@@ -83,7 +84,7 @@ def assert_drawn(drawn, expected):
 
 
 def test_similarity_draws_each_map_and_the_first_frames(known):
-    drawn = panels(walk.similarity(known))
+    drawn = panels(plots.similarity(known))
     for title, x in (
         ("Backbone", known.features),
         ("With positions", known.positioned),
@@ -103,7 +104,7 @@ def test_similarity_draws_each_map_and_the_first_frames(known):
 
 
 def test_decomposition_draws_the_channels_that_vary_most(known):
-    axes = walk.decomposition(known).axes
+    axes = plots.decomposition(known).axes
     for left, right, (part, channel) in zip(axes[::2], axes[1::2], ((0, 2), (2, 0), (3, 1)), strict=True):
         trend, seasonal = known.trend[part, :, channel], known.seasonal[part, :, channel]
         assert left.get_title() == f"Part {part}, channel {channel}"
@@ -113,7 +114,7 @@ def test_decomposition_draws_the_channels_that_vary_most(known):
 
 
 def test_attention_draws_each_block_and_stream_relative_to_uniform(known):
-    drawn = panels(walk.attention(known))
+    drawn = panels(plots.attention(known))
     for block, stream in np.ndindex(2, 2):
         axes = drawn[f"Block {block + 1}, {('full', 'seasonal')[stream]} stream"]
         assert_drawn(axes.collections[0].get_array(), 12 * known.attention[block, stream])

@@ -18,8 +18,8 @@ from gaitformer.config.files import dump_config
 from gaitformer.outputs import lock_folder
 from gaitformer.runs import load_run
 from gaitformer.training.checkpoint import read_header
+from gaitformer.training.data import Validation
 from gaitformer.training.step import Stepper
-from gaitformer.training.validation import Validation
 from tests.datasets import contents
 from tests.helpers import gaitformer, relative_error, tiny_config
 from tests.processes import ROOT, start_python
