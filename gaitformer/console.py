@@ -28,27 +28,22 @@ class _PlainConsole(Console):
 console = _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _bar(total: int | None) -> Progress:
-    """A progress bar that shows only on a terminal, and leaves nothing in a log file."""
-    count = (MofNCompleteColumn(), TimeRemainingColumn()) if total else (TextColumn("{task.completed:,}"),)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), *count
-    return Progress(
-        *columns, console=console, transient=True, disable=console.quiet or not console.is_terminal
-    )
-
-
 def track(items: Sequence[Item], description: str) -> Iterator[Item]:
     """Iterate under a progress bar with an ETA."""
-    with _bar(len(items)) as progress:
-        yield from progress.track(items, description=printable(description))
+    with counting(description, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 @contextmanager
 def counting(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Show a progress bar, whose total need not be known. Yield the function that advances it by a count."""
-    with _bar(total) as progress:
-        task = progress.add_task(printable(description), total=total)
-        yield partial(progress.advance, task)
+    count = (MofNCompleteColumn(), TimeRemainingColumn()) if total else (TextColumn("{task.completed:,}"),)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), *count
+    hidden = console.quiet or not console.is_terminal  # it leaves nothing in a log file
+    with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
+        yield partial(progress.advance, progress.add_task(printable(description), total=total))
 
 
 def printable(text: str) -> str:

@@ -7,39 +7,16 @@ import io
 import sys
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from importlib import import_module
 
 from gaitformer import __version__
-from gaitformer.cli import (
-    ablate,
-    complexity,
-    demo,
-    embed,
-    evaluate,
-    export,
-    identify,
-    plot,
-    prepare,
-    score,
-    train,
-)
 from gaitformer.cli.options import Parser, add_plugin
 from gaitformer.cli.streams import outliving_the_terminal
 from gaitformer.config.settings import unknown_setting
 from gaitformer.console import exit_status, print_error
 
-_COMMANDS = {
-    "demo": demo,
-    "prepare": prepare,
-    "train": train,
-    "eval": evaluate,
-    "score": score,
-    "embed": embed,
-    "identify": identify,
-    "export": export,
-    "ablate": ablate,
-    "complexity": complexity,
-    "plot": plot,
-}
+# Each is a module of this package, with a docstring for its help, `add_arguments` and `run`.
+_COMMANDS = "demo prepare train eval score embed identify export ablate complexity plot"
 
 
 def build_parser() -> Parser:
@@ -50,7 +27,8 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"gaitformer {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in _COMMANDS.split():
+        module = import_module(f"gaitformer.cli.{name}")
         description = module.__doc__ or ""
         command = commands.add_parser(
             name,
@@ -74,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     with outliving_the_terminal() as output:
-        status = exit_status(lambda: _COMMANDS[args.command].run(args))
+        status = exit_status(lambda: import_module(f"gaitformer.cli.{args.command}").run(args))
         if output.error and not isinstance(output.error, BrokenPipeError):
             print_error(f"gaitformer: error: standard output was lost ({output.error})")
             return status or 1

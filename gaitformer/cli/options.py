@@ -171,11 +171,6 @@ def add_settings(parser: Any, without: tuple[str, ...] = ()) -> None:
             parser.add_argument(*spellings, dest=name, default=SUPPRESS, help=SUPPRESS)
 
 
-def given_settings(args: Namespace) -> dict[str, Any]:
-    given = {name: text for name, text in vars(args).items() if "." in name or name in own_settings()}
-    return given | ({"split.partition": str(args.partition)} if args.partition else {})
-
-
 def keywords(args: Namespace, *without: str) -> dict[str, Any]:
     """The parsed options, as keyword arguments for the command's library function."""
     return {name: x for name, x in vars(args).items() if name not in ("command", "plugin", *without)}

@@ -175,13 +175,9 @@ class _Recorder(pickle.Unpickler):
 
 def unpickle_array(content: bytes) -> NDArray[Any]:
     """Read the numeric array in a pickle of any protocol. Booleans become uint8."""
-    try:
+    with _parsing("pickle"):
         _check_opcodes(content)
         return _build(_Recorder(io.BytesIO(content), encoding="latin1").load())
-    except InputError:
-        raise
-    except Exception:  # a damaged pickle can raise nearly anything
-        raise DamagedFile("truncated, corrupt or not a pickle") from None
 
 
 def _check_opcodes(content: bytes) -> None:

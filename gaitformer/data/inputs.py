@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gaitformer.console import some
-from gaitformer.data.archives import Archives
 from gaitformer.data.description import Dataset, recognise
+from gaitformer.data.folders import Archives
 from gaitformer.data.labels import Labelling, Naming, Tree, UnclearSubjects, could_be_people, label_tree
 from gaitformer.data.reading import Reading, read_array, usable
 from gaitformer.data.scan import Found, describe_copies, scan, told_apart, without_links

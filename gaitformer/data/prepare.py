@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gaitformer.config.split import SplitConfig
 from gaitformer.console import console, duration, track
 from gaitformer.data import store
-from gaitformer.data.archives import Archives
+from gaitformer.data.folders import Archives
 from gaitformer.data.labels import Naming
 from gaitformer.data.partitions import Partition, choose_split, subject_ids, subjects_of
 from gaitformer.data.reading import Reading

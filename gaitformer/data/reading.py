@@ -1,7 +1,7 @@
 """Reads one walk into aligned frames, from image files, an array, an animation or a video."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -110,14 +110,11 @@ def read_files(where: str, files: list[File], method: Method = _DEFAULT) -> Read
     check_frame_count(where, len(files))
     by_name = {file.name: file for file in files}
     frames, walks = sort_names(list(by_name), lambda name: _content(where, by_name[name]))
-    arrays: dict[str, Callable[[], Reading]] = {}
-    others: dict[str, Callable[[], Reading]] = {}
-    for name in walks:
-        group = arrays if suffix(name) in ("pkl", "npy") else others
-        group[name] = partial(_read_walk, where, by_name[name], method)
+    readers = {name: partial(_read_walk, where, by_name[name], method) for name in walks}
+    arrays = {name: readers.pop(name) for name in walks if suffix(name) in ("pkl", "npy")}
     read_frames = partial(_read_frames, where, [by_name[name] for name in frames], method)
     try:
-        return choose(where, [arrays, {_FRAMES: read_frames} if frames or not walks else {}, others])
+        return choose(where, [arrays, {_FRAMES: read_frames} if frames or not walks else {}, readers])
     except NotAWalk as error:
         if frames:  # a folder of photographs is a mistake, where one file of poses is not
             raise InputError(str(error)) from None
@@ -180,7 +177,7 @@ def sort_names(names: list[str], read: Callable[[str], bytes]) -> Contents:
     return Contents(sorted(set(names) - walks), sorted(walks))
 
 
-def choose(where: str, groups: list[dict[str, Callable[[], Reading]]]) -> Reading:
+def choose(where: str, groups: list[Mapping[str, Callable[[], Reading]]]) -> Reading:
     """Read the silhouettes from the first group of candidates that has any. The rest become drops.
 
     Within a group, masks win over label maps and scores, and a tie is an error.

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gaitformer.console import counting, some
-from gaitformer.data.archives import Archives
 from gaitformer.data.description import Dataset, all_datasets, is_sequence_folder
-from gaitformer.data.folders import Folder, list_folders, lone_file
+from gaitformer.data.folders import Archives, Folder, list_folders, lone_file
 from gaitformer.data.numbering import check_frame_count, numbers_in
 from gaitformer.data.reading import SPARE, Method, Reading, read_files, sort_names, walk_file
 from gaitformer.data.sequence import Drop, Parts, clean_name

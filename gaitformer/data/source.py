@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from gaitformer.console import console, printable, some, track
 from gaitformer.cores import cores
 from gaitformer.data.alignment import Frames
-from gaitformer.data.archives import Archives
 from gaitformer.data.description import dataset_named
+from gaitformer.data.folders import Archives
 from gaitformer.data.labels import Labelling, Naming, Tree, label_tree
 from gaitformer.data.partitions import subjects_of
 from gaitformer.data.reading import Reading

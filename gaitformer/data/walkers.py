@@ -84,9 +84,8 @@ def write_walkers(root: Path, subject: int, frames: int = 36, seed: int = 0) -> 
         for view in VIEWS:
             folder = root / f"{subject:03d}" / condition / view
             folder.mkdir(parents=True)
-            (folder / f"{view}.pkl").write_bytes(
-                pickle.dumps(render_walk(person, condition, view, frames, rng))
-            )
+            walk = render_walk(person, condition, view, frames, rng)
+            (folder / f"{view}.pkl").write_bytes(pickle.dumps(walk))
 
 
 def _down(angle: Array, length: float) -> Array:

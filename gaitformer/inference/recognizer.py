@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gaitformer.console import counting, printable, some
-from gaitformer.data.archives import Archives
+from gaitformer.data.folders import Archives
 from gaitformer.data.inputs import Inputs, Item, absolute, is_path, keep_apart
 from gaitformer.data.labels import Naming
 from gaitformer.data.reading import Reading

@@ -270,15 +270,12 @@ def _run_child(work: Callable[[], None], log: Path, threads: int, plugins: list[
 
 def summarise(cells: list[Cell]) -> Report:
     """Tabulate the finished runs: each variant's mean rank-1 and sample standard deviation over its seeds."""
-    variants: dict[str, dict[str, dict[int, float]]] = {cell.variant.name: {} for cell in cells}
+    results: dict[str, dict[str, dict[str, Any]]] = {cell.variant.name: {} for cell in cells}
     for cell in cells:
         for kind, score in (cell.rank1() or {}).items():
             if score is not None:
-                variants[cell.variant.name].setdefault(kind, {})[cell.seed] = score
-    results = {
-        name: {kind: _statistics(scores) for kind, scores in kinds.items()}
-        for name, kinds in variants.items()
-    }
+                kinds = results[cell.variant.name]
+                kinds[kind] = _statistics(kinds.get(kind, {}).get("seeds", {}) | {cell.seed: score})
     columns = list(dict.fromkeys(kind for kinds in results.values() for kind in kinds))
     table = [["Variant", "Seeds", *(f"  {kind}" for kind in columns)]]
     for name, kinds in results.items():
