@@ -1,6 +1,7 @@
 """Tests run the PyTorch path on the CPU, unless they ask for `triton_device`."""
 
 import os
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -104,3 +105,18 @@ def casia_b():
     if "GAITFORMER_CASIA_B" not in os.environ:
         pytest.skip("set GAITFORMER_CASIA_B to a pickle tree of CASIA-B")
     return Path(os.environ["GAITFORMER_CASIA_B"])
+
+
+@pytest.fixture
+def own_parts(monkeypatch):
+    """The parts that a test registers are forgotten after it."""
+    from gaitformer import registry
+
+    for kind in registry.KINDS:
+        registry.names(kind)
+    monkeypatch.setattr(registry, "_parts", {kind: dict(x) for kind, x in registry._parts.items()})
+    monkeypatch.setattr(registry, "plugins", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in [x for x in sys.modules if x.startswith(("my_", "gaitformer_plugin"))]:
+        del sys.modules[name]

@@ -97,7 +97,7 @@ def traces():
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch, stock, traces):
+def workspace(tmp_path, monkeypatch, stock, traces, own_parts):
     """An empty folder but for the demo's run. A model is traced once, and a grid runs its last cell."""
     from gaitformer.inference import export
     from gaitformer.runs import weights_digest
@@ -111,6 +111,7 @@ def workspace(tmp_path, monkeypatch, stock, traces):
     )
     monkeypatch.setattr("gaitformer.evaluation.complexity.PAPER", {"demo": (1, 1)})
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
     Path("runs").mkdir()
     Path("runs/demo").symlink_to(stock / "runs/demo")
 

@@ -3,7 +3,6 @@
 import json
 import runpy
 import signal
-import sys
 
 import pytest
 import torch
@@ -26,17 +25,7 @@ PLUGINS = [x for name in ("my_backbone", "my_loss") for x in ("--plugin", ROOT /
 MINE = ["--model.backbone=mine", "--model.backbone.width=4", "--loss.centre=0.5", "--loss.centre.power=1"]
 
 
-@pytest.fixture(autouse=True)
-def forgetful(monkeypatch):
-    """Each test starts with our parts alone."""
-    for kind in registry.KINDS:
-        registry.names(kind)
-    monkeypatch.setattr(registry, "_parts", {kind: dict(x) for kind, x in registry._parts.items()})
-    monkeypatch.setattr(registry, "plugins", [])
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in [x for x in sys.modules if x.startswith(("my_", "gaitformer_plugin"))]:
-        del sys.modules[name]
+pytestmark = pytest.mark.usefixtures("own_parts")
 
 
 @pytest.fixture
