@@ -21,6 +21,7 @@ Thing = TypeVar("Thing")
 class Kind(NamedTuple):
     home: str  # the module, or package of modules, that registers ours
     given: str = ""  # arguments that we pass to a part that asks for them, and that are not settings
+    is_called: bool = False  # a function is the part itself, and does not build it
 
 
 KINDS = {
@@ -28,11 +29,13 @@ KINDS = {
     "backbone": Kind("gaitformer.models.backbones"),
     "temporal": Kind("gaitformer.models.temporal", "channels parts period"),
     "head": Kind("gaitformer.models.heads", "channels parts classes"),
-    "loss": Kind("gaitformer.training.losses", "parts dim classes embeddings labels features classifier"),
-    "augment": Kind("gaitformer.data.augment", "frames rng"),
+    "loss": Kind(
+        "gaitformer.training.losses", "parts dim classes embeddings labels features classifier", True
+    ),
+    "augment": Kind("gaitformer.data.augment", "frames rng", True),
     "sampler": Kind("gaitformer.data.sampling", "sequences batch period"),
     "optimizer": Kind("gaitformer.training.optimizers", "model params lr"),
-    "schedule": Kind("gaitformer.training.optimizers", "step steps lr"),
+    "schedule": Kind("gaitformer.training.optimizers", "step steps lr", True),
     "dataset": Kind("gaitformer.datasets"),
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
@@ -149,7 +152,9 @@ def settings_of(thing: Any, given: str = "") -> dict[str, Setting]:
     helps, settings = documented(thing), {}
     for name, x in arguments(thing).items():
         kind = x.annotation if x.annotation is not x.empty else type(x.default)
-        if name not in given.split() and kind is not NoneType and _is_plain(kind):
+        if x.annotation is x.empty and (x.default is None or x.default is REQUIRED):
+            kind = int | float | bool | list | str | None
+        if name not in given.split() and _is_plain(kind):
             settings[name] = Setting(kind, x.default, helps.get(name, ""))
     return settings
 
@@ -188,8 +193,9 @@ class Part:
         return settings_of(self.thing, KINDS[self.kind].given)
 
     def build(self, **given: Any) -> Any:
-        """An instance of a class, or a function with these arguments filled in."""
+        """The part itself. A function that is called at each step gets these arguments filled in."""
         named = arguments(self.thing)
         values = {name: x for name, x in given.items() if name in named} | self.values
         values |= {name: tuple(x) for name, x in self.values.items() if _wants_tuple(named[name], x)}
-        return self.thing(**values) if inspect.isclass(self.thing) else partial(self.thing, **values)
+        waits = KINDS[self.kind].is_called and not inspect.isclass(self.thing)
+        return partial(self.thing, **values) if waits else self.thing(**values)

@@ -170,6 +170,15 @@ def test_a_mistake_is_named(settings, message):
         gaitformer.build_model(load_config("demo", {"model.backbone": "3d"} | settings))
 
 
+def test_a_function_may_build_a_part_and_its_arguments_need_no_types():
+    gaitformer.register("backbone", "built")(lambda count, steps=None: OverTime(count, steps or 1))
+    with pytest.raises(InputError, match=r"model\.backbone\.count needs a value"):
+        load_config("demo", {"model.backbone": "built"})
+    config = load_config("demo", {"model.backbone": "built", "model.count": "2", "model.heads": "2"})
+    assert config.model.values["backbone"] == {"count": 2, "steps": None}
+    assert isinstance(gaitformer.build_model(config).backbone, OverTime)
+
+
 def test_a_config_cannot_name_code_and_ours_cannot_be_replaced():
     def layer(kind: type = nn.ReLU, other: nn.Module | None = None, width: int = 1):
         pass

@@ -168,7 +168,10 @@ def _part_values(name: str, section: Section, given: list[_Given]) -> dict[str, 
     for slot, part in parts.items():
         for argument, setting in part.settings.items():
             if setting.default is REQUIRED and argument not in values[slot]:
-                raise InputError(f"the {part.kind} {part.name} needs a value for {name}.{slot}.{argument}")
+                filled = ", ".join(registry.KINDS[part.kind].given.split()) or "none"
+                raise InputError(
+                    f"{name}.{slot}.{argument} needs a value. The arguments that we fill in: {filled}"
+                )
     return {"values": values, "unused": unused}
 
 

@@ -32,8 +32,7 @@ def learning_rate(step: int, config: Config) -> float:
 
 
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
-    built = config.parts["algorithm"].build(model=model, params=list(model.parameters()), lr=config.lr)
-    return built if isinstance(built, torch.optim.Optimizer) else built()
+    return config.parts["algorithm"].build(model=model, params=list(model.parameters()), lr=config.lr)
 
 
 class Stepper:
