@@ -121,7 +121,7 @@ class Chain:
 
     def _folded(self) -> Tensor:
         maps, conv, norm = self.source.to(self.dtype), self.conv, self.norm
-        assert norm
+        assert norm is not None
         key = norm.module, maps.dtype, maps.device, *maps.shape[2:]
         layer = remembered(conv, key, lambda: fold_layer(conv, norm, maps.shape[2:], maps.dtype))
         if self.slope is None:
