@@ -1,9 +1,9 @@
 """The one guard between a registered operator and its kernel: device, strides, dtype and NVTX range."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,29 +14,6 @@ from gait_kernels.backend import interpreting
 Result = TypeVar("Result")
 
 _NVTX_INSTALLED = find_spec("nvtx") is not None
-
-
-class Launch(NamedTuple):
-    """One kernel launch. No kernel writes to its inputs, so `start` may be called any number of times."""
-
-    kernel: str
-    family: str  # the name of its launch setting
-    arguments: tuple[Any, ...]
-    macs: int
-    start: Callable[[], None]
-
-
-observers: list[Callable[[Launch], None]] = []
-
-
-@contextmanager
-def observe(observer: Callable[[Launch], None]) -> Iterator[None]:
-    """Hand each launch to `observer` to count, time or start. The backward's threads see this too."""
-    observers.append(observer)
-    try:
-        yield
-    finally:
-        observers.pop()
 
 
 def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:

@@ -7,7 +7,6 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as Block
 
-from gait_kernels.launch import Launch, observers
 from gait_kernels.settings import setting
 
 
@@ -16,20 +15,13 @@ def channel_tile(channels: int, limit: int) -> int:
     return min(limit, max(16, triton.next_power_of_2(channels)))
 
 
-def run(kernel: triton.JITFunction, family: str, programs: int, *arguments: Any, macs: int = 0) -> None:
+def run(kernel: triton.JITFunction, family: str, programs: int, *arguments: Any) -> None:
     """Launch on a one-dimensional grid, because axes 1 and 2 stop at 65,535.
 
     Most loops here run once, so pipelining would only cost shared memory.
     """
     warps = setting(family, arguments[0]).warps
-
-    def start() -> None:
-        kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=True)
-
-    if observers:
-        observers[-1](Launch(kernel.fn.__name__, family, arguments, macs, start))
-    else:
-        start()
+    kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=True)
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import math
 import pytest
 import torch
 
+from bench.launches import intercepting
 from gait_kernels.batch_norm.op import normalization
 from gait_kernels.decomposition.windows import trend_windows
-from gait_kernels.launch import observe
 from gait_kernels.maps import to_maps, to_pixels
 from tests.kernels.cases import (
     OPERATIONS,
@@ -125,7 +125,7 @@ def test_sums_over_maps_reach_past_int32(interpreter):
 
     def last_partial_sums(pixels):
         launches = []
-        with observe(lambda launch: (launch.start(), launches.append(launch))):
+        with intercepting(lambda launch: (launch.start(), launches.append(launch))):
             batch_norm.moments(pixels)
         return launches[0].arguments[1][-1], norm_activation.backward_sums(
             pixels, pixels, coefficients, False, None

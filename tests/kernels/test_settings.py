@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from bench.launches import intercepting
 from gait_kernels import settings
-from gait_kernels.launch import observe
 from gait_kernels.settings import DEFAULTS, Setting, setting
 from tests.kernels.cases import Shape, assert_matches_reference, make_arguments
 
@@ -27,7 +27,7 @@ def test_the_kernels_launch_with_their_own_card_s_and_dtype_s_settings(tune, tri
     arguments = make_arguments("position_add", Shape(clips=1, channels=256), device=triton_device)
     frames, tiles = arguments[0], []
     tune(settings.target(frames.device, torch.float32), {"position_add": {"tile": 64, "warps": 2}})
-    with observe(lambda launch: (launch.start(), tiles.append(launch.arguments[-1]))):
+    with intercepting(lambda launch: (launch.start(), tiles.append(launch.arguments[-1]))):
         assert_matches_reference("position_add", arguments)
     assert tiles[0] == 64 and setting("position_add", frames) == Setting(64, 2)
     assert setting("position_add", frames.half()) == DEFAULTS["position_add"]

@@ -207,19 +207,17 @@ class _Plan:
         rows = queries.shape[2]
         tile = channel_tile(channels, setting("cross_attention", frames).tile * 4 // frames.itemsize**2)
         self.chunks = clips * parts * triton.cdiv(channels, tile)
-        self.product_macs = frames.numel() * rows
         self.query_tiles, self.step_tiles = triton.cdiv(rows, _QUERY_TILE), triton.cdiv(steps, STEP_TILE)
         self.sizes = (parts, steps, rows, channels, _QUERY_TILE, STEP_TILE, tile, dot_precision(frames.dtype))
 
-    def run(self, kernel: triton.JITFunction, tiles: int, *tensors: Any, products: int) -> None:
-        macs = products * self.product_macs
-        run(kernel, "cross_attention", self.chunks * tiles, *tensors, *self.sizes, macs=macs)
+    def run(self, kernel: triton.JITFunction, tiles: int, *tensors: Any) -> None:
+        run(kernel, "cross_attention", self.chunks * tiles, *tensors, *self.sizes)
 
 
 def forward(frames: Tensor, queries: Tensor, lengths: Tensor | None) -> Tensor:
     out = torch.empty_like(queries)
     plan = _Plan(frames, queries)
-    plan.run(_attend, plan.query_tiles, frames, queries, lengths, out, products=2)
+    plan.run(_attend, plan.query_tiles, frames, queries, lengths, out)
     return out
 
 
@@ -228,9 +226,9 @@ def backward(grad: Tensor, frames: Tensor, queries: Tensor, lengths: Tensor | No
     plan = _Plan(frames, queries)
     inputs = (grad, frames, queries, lengths)
     if plan.query_tiles == plan.step_tiles == 1:
-        plan.run(_attend_backward_one_tile, 1, *inputs, d_frames, d_queries, products=5)
+        plan.run(_attend_backward_one_tile, 1, *inputs, d_frames, d_queries)
     else:
         statistics = frames.new_empty((plan.chunks, queries.shape[2], 3), dtype=torch.float32)
-        plan.run(_attend_backward_queries, plan.query_tiles, *inputs, statistics, d_queries, products=5)
-        plan.run(_attend_backward_frames, plan.step_tiles, *inputs, statistics, d_frames, products=4)
+        plan.run(_attend_backward_queries, plan.query_tiles, *inputs, statistics, d_queries)
+        plan.run(_attend_backward_frames, plan.step_tiles, *inputs, statistics, d_frames)
     return d_frames, d_queries

@@ -96,7 +96,7 @@ def _run_on_tiles(kernel: triton.JITFunction, frames: Tensor, *tensors: Tensor) 
     tile = channel_tile(channels, setting("decomposition", frames).tile * 2 // frames.itemsize)
     programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
     sizes = (parts, steps, channels, STEP_TILE, tile)
-    run(kernel, "decomposition", programs, frames, *tensors, *sizes, macs=frames.numel() * steps)
+    run(kernel, "decomposition", programs, frames, *tensors, *sizes)
 
 
 def forward(frames: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:

@@ -216,7 +216,7 @@ def prepare(
     tensors = (frames, table, frame_numbers, windows, lengths, centred, means, trend)
     sizes = (len(table), clips, parts, steps, tokens, channels, STEP_TILE, tile)
     programs = clips * parts * triton.cdiv(channels, tile)
-    run(_prepare_streams, "streams_prepare", programs, *tensors, *sizes, macs=frames.numel() * tokens)
+    run(_prepare_streams, "streams_prepare", programs, *tensors, *sizes)
     return centred, means, trend
 
 
@@ -227,7 +227,7 @@ def _run_on_queries(kernel: triton.JITFunction, centred: Tensor, queries: Tensor
     sizes = (clips, parts, steps, tokens, rows, channels, _QUERY_TILE, STEP_TILE, tile)
     precisions = dot_precision(centred.dtype), exact_dot_precision(centred.dtype)
     programs = clips * parts * triton.cdiv(rows, _QUERY_TILE)
-    run(kernel, "streams_attend", programs, *tensors, *sizes, *precisions, macs=2 * centred.numel() * rows)
+    run(kernel, "streams_attend", programs, *tensors, *sizes, *precisions)
 
 
 def count_rows(queries: Tensor) -> int:
@@ -269,6 +269,6 @@ def frames_gradient(
         tile,
         dot_precision(d_trend.dtype),
     )
-    programs, macs = clips * parts * triton.cdiv(channels, tile), d_frames.numel() * 2 * rows * len(factors)
-    run(_streams_gradient, "streams_gradient", programs, *tensors, *sizes, macs=macs)
+    programs = clips * parts * triton.cdiv(channels, tile)
+    run(_streams_gradient, "streams_gradient", programs, *tensors, *sizes)
     return d_frames
