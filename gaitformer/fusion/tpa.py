@@ -28,7 +28,7 @@ edited_sources: dict[type, bool] = {}  # for each class that has been compared w
 def forward(
     tpa: TPA, features: Tensor, frame_numbers: Tensor | None = None, lengths: Tensor | None = None
 ) -> Tensor:
-    if reason := obstacle(tpa):
+    if reason := remembered(tpa, (), lambda: obstacle(tpa)):
         if not torch.compiler.is_compiling():
             warnings.warn(f"TPA runs unfused, since {reason}.", stacklevel=1)
         return FORWARD(tpa, features, frame_numbers, lengths)

@@ -100,7 +100,7 @@ def plain_copy(module: Module) -> Module:
 
 
 def fold(module: Module) -> Module:
-    """A fused copy of `module` for inference. Call `fold` again after the weights change.
+    """A fused copy of `module` for inference. Call `fold` again after any change to the module.
 
     Each batch norm is folded into the convolution before it, and TPA's weights are rearranged, once and not
     at every call. On a CPU, a gait model also works in chunks that fit the cache.

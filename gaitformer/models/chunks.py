@@ -59,7 +59,5 @@ def join(chunks: list[Steps]) -> Steps:
 
 def over_parts(aggregate: Callable[[Tensor], Tensor], features: Tensor, most: int) -> Tensor:
     """`aggregate`, from [N, P, T, C] to [N, P, K, C], on parts of at most `most` elements, or on one."""
-    if features.numel() <= most:
-        return aggregate(features)
     parts = spans(features.shape[1], most // features[:, 0].numel())
     return torch.cat([aggregate(features[:, span]) for span in parts], dim=1)

@@ -90,7 +90,7 @@ class GaitModel(nn.Module):
         """The features of each body part at each step of time, [N, P, T, C]."""
         clips = Steps(frames, frame_numbers, lengths)
         most = self.chunk_elements // self.largest_map
-        if not self._in_chunks() or frames.shape[:2].numel() <= most:
+        if not _in_chunks(self.backbone, frames.shape[0] * frames.shape[1], most):
             return self._pooled(self._maps(clips))
         if frames.shape[1] <= most or self.reach is None:
             return chunks.join([self._pooled(self._maps(group)) for group in chunks.groups(clips, most)])
@@ -99,8 +99,9 @@ class GaitModel(nn.Module):
     def aggregate(self, steps: Steps) -> Tensor:
         """Features [N, P, T, C] -> tokens [N, P, K, C]."""
         temporal, timing = self.temporal, _timing(steps, self._temporal_takes)
-        if self._in_chunks() and getattr(temporal, "takes_parts_alone", False):
-            return chunks.over_parts(lambda x: temporal(x, **timing), steps.values, self.chunk_elements)
+        most = self.chunk_elements
+        if getattr(temporal, "takes_parts_alone", False) and _in_chunks(temporal, steps.values.numel(), most):
+            return chunks.over_parts(lambda x: temporal(x, **timing), steps.values, most)
         return temporal(steps.values, **timing)
 
     def _maps(self, clips: Steps, kept: slice | None = None) -> Steps:
@@ -131,10 +132,6 @@ class GaitModel(nn.Module):
     def _max_first(self) -> bool:
         temporal = getattr(self, getattr(self, "_temporal", ""), None)  # the first dry run comes before it
         return getattr(self.backbone, "max_before_bands", False) and type(temporal) is Maximum
-
-    def _in_chunks(self) -> bool:
-        """A traced graph takes its input whole: a loop would tie it to one size."""
-        return not (torch.is_grad_enabled() or torch.compiler.is_compiling() or self._learning())
 
     def _checked(self, frames: Tensor, frame_numbers: Tensor | None, lengths: Tensor | None) -> Steps:
         if (
@@ -237,6 +234,13 @@ class GaitModel(nn.Module):
             if is_out_of_memory(error):
                 raise
             raise InputError(f"model.{slot} {self.config.parts[slot].name}: {error}") from error
+
+
+def _in_chunks(part: nn.Module, size: int, most: int) -> bool:
+    """Only in inference. A traced graph takes its input whole, since a loop would tie it to one size."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or size <= most:
+        return False
+    return not any(module.training for module in part.modules())
 
 
 @contextmanager
