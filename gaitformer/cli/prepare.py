@@ -1,8 +1,8 @@
 """Align a data set into a store, which train and eval open at once.
 
-SOURCE is a folder, or a zip or tar archive, and is only read. It holds CASIA-B, OU-MVLP, GREW or Gait3D (as
-downloaded, or as OpenGait's pickles), a plugin's data set, or your own masks as <subject>/.../<frames>. If
-the command is stopped, run it again to continue.
+SOURCE is a folder, or a zip or tar archive, and is only read. It holds CASIA-B, CASIA-E, OU-MVLP, GREW,
+Gait3D, CCPG, SUSTech1K, CCGR or CCGR-Mini; a plugin's data set; or your own masks as <subject>/.../<frames>.
+If the command is stopped, run it again to continue.
 
 example:
   gaitformer prepare GaitDatasetB-silh.zip data/casia-b

@@ -35,7 +35,7 @@ class Dataset:
             subjects count as other people than those of any other benchmark.
         same_people_as: The name of another benchmark that was recorded with the same subjects.
         align_images: Whether to align image files even if they have the size of aligned frames.
-        file: A regular expression for the name of the silhouettes' file, where a sequence has several.
+        file: A regular expression for the name of a sequence's array of silhouettes. No other array is read.
         ignored_folders: The names of folders that hold no silhouettes, such as poses.
 
     Example:
@@ -72,6 +72,10 @@ class Dataset:
 
     def contains(self, label: Label) -> bool:
         """Whether the data set has this subject, condition and view. Look-alikes are told apart by this."""
+        return True
+
+    def fits(self, labels: list[Label]) -> bool:
+        """Whether these labels, taken together, are this data set's, if another has the very same folders."""
         return True
 
     def identity(self, label: Label) -> Hashable:
@@ -155,11 +159,11 @@ def recognise(paths: list[str], prefer: str = "auto") -> Recognition:
     signed = {x: sum(map(x.has_signature, sample)) for x in all_datasets() if x.layout}
     for dataset in sorted(signed, key=lambda x: (x is not preferred, -signed[x])):
         if paths and (signed[dataset] or dataset is preferred):
-            labelled = zip(paths, dataset.labels(paths), strict=True)
+            labelled = zip(paths, labels := dataset.labels(paths), strict=True)
             misfit = next((path for path, x in labelled if not (x and dataset.contains(x))), None)
-            if misfit is None:
+            if misfit is None and dataset.fits(list(filter(None, labels))):
                 return Recognition(dataset)
-            if 2 * signed[dataset] > len(sample) and not own.resembles:
+            if misfit and 2 * signed[dataset] > len(sample) and not own.resembles:
                 own = Recognition(own.dataset, dataset, misfit)
     return own
 

@@ -23,6 +23,7 @@ from gaitformer.data.walk_files import (
     is_array,
     is_data,
     is_video,
+    naming,
     suffix,
 )
 from gaitformer.errors import InputError
@@ -52,9 +53,13 @@ class Found:
 
     def read(self, files: list[File], dataset: Dataset, align: bool = False, clean: bool = True) -> Reading:
         """Read the walk from its `files`, in the way that its data set's description asks for."""
-        named = [x for x in files if dataset.file and re.fullmatch(dataset.file, x.name, re.IGNORECASE)]
+        if dataset.file:
+            files = [x for x in files if not is_array(x.name) or re.fullmatch(dataset.file, x.name, re.I)]
+            if not files:
+                with naming(self.where):
+                    raise NotAWalk(f"has no file with the name that {dataset.title} gives its silhouettes")
         method = Method(align or (dataset.align_images and self.images > 0), clean, dataset.published)
-        return read_files(self.where, named or files, method)
+        return read_files(self.where, files, method)
 
 
 @dataclass

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cache
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sequence import Label, subject_id
+from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.protocols import Protocol, Retrieval
 from gaitformer.evaluation.report import Report, format_columns, format_score
@@ -21,7 +24,7 @@ class Cell:
     """The result of searching the gallery of one view for the probes of one view."""
 
     probes: int
-    hits: int
+    hits: int  # probes with a match at the rank that is being counted
     invalid: int  # probes whose subject has no gallery sequence at that view
 
     def rank1(self, valid_only: bool = False) -> float | None:
@@ -57,6 +60,9 @@ class CrossView(Protocol):
     Args:
         gallery: A regular expression for the gallery's conditions, or a dict with one for each probe set.
         probes: The name of each probe set, with a regular expression for its conditions.
+        view: A regular expression for the start of a view's name. What it matches counts as the view, so
+            "[^_]*" joins 01_0 and 01_1. Views that it does not match are left out.
+        extra_ranks: Other ranks to report beside rank-1, such as (5,).
         both_tables: Also print the table without invalid probes, whose subject a gallery view lacks.
 
     Example:
@@ -65,37 +71,76 @@ class CrossView(Protocol):
 
     gallery: str | dict[str, str]
     probes: dict[str, str]
+    view: str = ".*"
+    extra_ranks: tuple[int, ...] = ()
     both_tables: bool = False
 
+    def __post_init__(self) -> None:
+        galleries = self.galleries if isinstance(self.galleries, dict) else {}
+        patterns = [*galleries.values(), *self.probes.values()]
+        if galleries.keys() != self.probes.keys() or not all(isinstance(x, str) for x in patterns):
+            raise InputError('each probe set and its gallery need a regular expression, such as "nm-0[12]"')
+
     @property
-    def _galleries(self) -> dict[str, str]:
+    def galleries(self) -> dict[str, str]:
         return dict.fromkeys(self.probes, self.gallery) if isinstance(self.gallery, str) else self.gallery
 
+    def view_of(self, label: Label) -> str | None:
+        """The view that a sequence counts under, or None if it is left out."""
+        return match[0] if (match := re.match(self.view, label.view)) else None
+
+    def indices(self, labels: list[Label], pattern: str) -> list[int]:
+        """The sequences whose condition matches `pattern`, and whose view is not left out."""
+        wanted = {x for x in {label.condition for label in labels} if re.fullmatch(pattern, x, re.IGNORECASE)}
+        return [n for n, x in enumerate(labels) if x.condition in wanted and self.view_of(x) is not None]
+
+    def _by_view(self, labels: list[Label], pattern: str) -> dict[str, list[int]]:
+        groups: dict[str, list[int]] = {}
+        for index in self.indices(labels, pattern):
+            groups.setdefault(str(self.view_of(labels[index])), []).append(index)
+        return dict(sorted(groups.items()))
+
     def for_validation(self, labels: list[Label]) -> Protocol:
-        return self if len({label.view for label in labels}) > 1 else Retrieval()
+        return self if len(set(map(self.view_of, labels)) - {None}) > 1 else Retrieval()
 
     def check(self, labels: list[Label], partition: Partition) -> None:
-        for role, patterns in (("gallery", self._galleries), ("probe", self.probes)):
-            if not any(_by_view(labels, pattern) for pattern in set(patterns.values())):
+        for role, patterns in (("gallery", self.galleries), ("probe", self.probes)):
+            if not any(self.indices(labels, pattern) for pattern in set(patterns.values())):
                 wanted = ", ".join(dict.fromkeys(patterns.values()))
                 found = ", ".join(sorted({label.condition for label in labels})[:12]) or "no conditions"
                 raise InputError(f"the test subjects have no {role} sequence ({wanted}); found {found}")
 
     def score(self, comparisons: "Comparisons", partition: Partition) -> Report:
-        labels, grids = comparisons.labels, {}
-        subjects = [subject_id(label.subject) for label in labels]
+        labels = comparisons.labels
 
-        def search(probes: list[int], gallery: list[int]) -> Cell:
-            enrolled = {subjects[index] for index in gallery}
-            nearest = zip(probes, comparisons.nearest(probes, gallery), strict=True)
-            hits = sum(subjects[probe] == subjects[found] for probe, found in nearest)
-            return Cell(len(probes), hits, invalid=sum(subjects[probe] not in enrolled for probe in probes))
+        @cache
+        def search(pattern: str) -> tuple[list[str], dict[int, Any]]:
+            """One gallery's views, and each probe's rank in them. Each probe is searched for only once."""
+            sets = [
+                self.indices(labels, x) for name, x in self.probes.items() if self.galleries[name] == pattern
+            ]
+            probes, galleries = sorted(set().union(*sets)), self._by_view(labels, pattern)
+            found = comparisons.first_matches(probes, list(galleries.values()))
+            return list(galleries), dict(zip(probes, found, strict=True))
 
-        for name, pattern in self.probes.items():
-            views, galleries = _by_view(labels, pattern), _by_view(labels, self._galleries[name])
-            grids[name] = ViewGrid({a: {b: search(views[a], galleries[b]) for b in galleries} for a in views})
-        headline = _mean(grid.score() for grid in grids.values())
-        return Report(_format_table(grids, self.both_tables), _to_json(grids), _to_rows(grids), headline)
+        def grid(name: str, rank: int) -> ViewGrid:
+            (views, found), cells = search(self.galleries[name]), {}
+            for view, probes in self._by_view(labels, self.probes[name]).items():
+                ranks = np.array([found[probe] for probe in probes])
+                hits, invalid = ((ranks > 0) & (ranks <= rank)).sum(axis=0), (ranks == 0).sum(axis=0)
+                cells[view] = {
+                    x: Cell(len(probes), int(hits[n]), int(invalid[n])) for n, x in enumerate(views)
+                }
+            return ViewGrid(cells)
+
+        grids = {name: grid(name, 1) for name in self.probes}
+        text, json, rows = _format_report(grids, self.both_tables), _to_json(grids), _to_rows(grids)
+        for rank in self.extra_ranks:
+            wider = {name: grid(name, rank) for name in self.probes}
+            text += f"\nRank-{rank} (%)\n{_format_table(wider)}"
+            json |= {key.replace("1", str(rank)): _to_json(wider)[key] for key in ("rank1", "rank1_by_view")}
+            rows = [a | {f"rank{rank}": b["rank1"]} for a, b in zip(rows, _to_rows(wider), strict=True)]
+        return Report(text, json, rows, _mean(x.score() for x in grids.values()))
 
 
 def _mean(scores: Iterable[float | None]) -> float | None:
@@ -103,33 +148,25 @@ def _mean(scores: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _by_view(labels: list[Label], pattern: str) -> dict[str, list[int]]:
-    """Group by view the indices of the sequences whose condition matches `pattern`."""
-    wanted = {x for x in {label.condition for label in labels} if re.fullmatch(pattern, x, re.IGNORECASE)}
-    groups: dict[str, list[int]] = {}
-    for index, label in enumerate(labels):
-        if label.condition in wanted:
-            groups.setdefault(label.view, []).append(index)
-    return dict(sorted(groups.items()))
-
-
-def _format_table(grids: dict[str, ViewGrid], both_tables: bool) -> str:
+def _format_table(grids: dict[str, ViewGrid], valid_only: bool = False) -> str:
     views = sorted({view for grid in grids.values() for view in grid.cells})
+    rows = [["Probe", *views, "Mean"]]
+    for name, grid in grids.items():
+        rows.append([name, *(format_score(grid.score(view, valid_only)) for view in (*views, None))])
+    return format_columns(rows)
 
-    def table(valid_only: bool) -> str:
-        rows = [["Probe", *views, "Mean"]]
-        for name, grid in grids.items():
-            rows.append([name, *(format_score(grid.score(view, valid_only)) for view in (*views, None))])
-        return format_columns(rows)
 
-    lines = ["Rank-1 (%) by probe view, identical views excluded", table(valid_only=False)]
+def _format_report(grids: dict[str, ViewGrid], both_tables: bool) -> str:
+    lines = ["Rank-1 (%) by probe view, identical views excluded", _format_table(grids)]
     invalid = sum(grid.searches()["invalid"] for grid in grids.values())
     if invalid or both_tables:
         means = ", ".join(f"{name} {format_score(x.score(valid_only=True))}" for name, x in grids.items())
         lines.append(
             f"{invalid} searches count as misses: their subject has no gallery sequence at that view."
         )
-        lines.append(f"Without them:\n{table(valid_only=True)}" if both_tables else f"Without them: {means}")
+        lines.append(
+            f"Without them:\n{_format_table(grids, True)}" if both_tables else f"Without them: {means}"
+        )
     if all(grid.score() is None for grid in grids.values()):
         lines.append("There is no score, because no probe has a gallery at another view.")
     return "\n".join(lines)

@@ -1,9 +1,11 @@
 """Distances between embeddings, computed in bounded memory, and the ranks and error rates that follow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gaitformer.data.sequence import Label, subject_id
@@ -15,6 +17,8 @@ _TILE_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}  # on a CPU, a tile stays in cach
 _SHIFT = 11  # a histogram bin is an fp32 number without its last bits: at most 2^-12 of its value wide
 _BINS = 2 ** (31 - _SHIFT)
 _BLOCK = 2**20  # distances that are binned at a time
+
+Cameras = Sequence[object] | None
 
 
 def part_distances(probes: Tensor, gallery: Tensor) -> Tensor:
@@ -73,16 +77,35 @@ class Comparisons:
         """Yield each probe's distances [gallery]. A row is valid until the next one is asked for."""
         return (row for rows in self._chunks(probes, gallery, counted) for row in rows)
 
-    def nearest(self, probes: list[int], gallery: list[int]) -> list[int]:
-        """The index of each probe's nearest gallery sequence."""
-        return [gallery[x] for rows in self._chunks(probes, gallery) for x in rows.argmin(dim=1).tolist()]
+    def first_matches(
+        self, probes: list[int], galleries: list[list[int]], counted: bool = True
+    ) -> NDArray[np.int64]:
+        """Search each gallery on its own, and return the ranks [probes, galleries] of the first matches.
 
-    def match_ranks(self, probes: list[int], gallery: list[int], counted: bool = True) -> list[list[int]]:
+        Ranks count from 1, and 0 means that the gallery lacks the probe's subject. Of two sequences at the
+        same distance, the earlier in the gallery ranks first.
+        """
+        found = np.zeros((len(probes), len(galleries)), np.int64)
+        if not found.size:
+            return found
+        sizes, gallery, done = list(map(len, galleries)), [x for own in galleries for x in own], 0
+        subjects = self._subjects[gallery]
+        for rows in self._chunks(probes, gallery, counted):
+            same = self._subjects[probes[done : done + len(rows)], None] == subjects
+            ranks = list(map(_first_match, rows.split(sizes, dim=1), same.split(sizes, dim=1)))
+            found[done : done + len(rows)] = torch.stack(ranks, dim=1).cpu().numpy()
+            done += len(rows)
+        return found
+
+    def match_ranks(
+        self, probes: list[int], gallery: list[int], counted: bool = True, cameras: Cameras = None
+    ) -> list[list[int]]:
         """For each probe, the ranks of its subject's gallery sequences, in rising order and from 1.
 
         A tie counts against the match. A probe that is in the gallery too is never matched with itself.
+        Given each sequence's camera, nor is it matched with its subject's sequences from the same camera.
         """
-        return [_ranks(*search) for search in self._searches(probes, gallery, counted)]
+        return [_ranks(*search) for search in self._searches(probes, gallery, counted, cameras)]
 
     def match_ranks_by_view(self, probes: list[int], gallery: list[int]) -> Iterator[list[list[int]]]:
         """For each probe, `match_ranks` without the gallery sequences of its own view, and with them."""
@@ -98,15 +121,16 @@ class Comparisons:
             ]
 
     def _searches(
-        self, probes: list[int], gallery: list[int], counted: bool = True
+        self, probes: list[int], gallery: list[int], counted: bool = True, cameras: Cameras = None
     ) -> Iterator[tuple[Tensor, list[int], list[int]]]:
-        """Yield each probe's distances, and its subject's places in the gallery without and with itself."""
+        """Yield each probe's distances, the places of its matches in the gallery, and all its subject's."""
         subjects, places = self._subjects.tolist(), dict[int, list[int]]()
+        sources = cameras or range(len(subjects))
         for place, index in enumerate(gallery):
             places.setdefault(subjects[index], []).append(place)
         for probe, row in zip(probes, self.rows(probes, gallery, counted), strict=True):
             own = places.get(subjects[probe], [])
-            yield row, [place for place in own if gallery[place] != probe], own
+            yield row, [place for place in own if sources[gallery[place]] != sources[probe]], own
 
     def _chunks(self, probes: list[int], gallery: list[int], counted: bool = True) -> Iterator[Tensor]:
         columns = torch.tensor(gallery, device=self.device)
@@ -149,6 +173,13 @@ class Comparisons:
             "eer_threshold": _edge(equal),
             "thresholds": thresholds,
         }
+
+
+def _first_match(distances: Tensor, same: Tensor) -> Tensor:
+    nearest, place = distances.masked_fill(~same, torch.inf).min(dim=1, keepdim=True)
+    earlier = torch.arange(distances.shape[1], device=place.device) < place
+    rivals = (distances < nearest) | ((distances == nearest) & earlier)
+    return (rivals.sum(dim=1) + 1) * same.any(dim=1)
 
 
 def _ranks(row: Tensor, matches: list[int], own: list[int]) -> list[int]:

@@ -84,13 +84,11 @@ class Retrieval(Protocol):
         every = list(range(len(labels)))
         if partition.probes is partition.gallery is None:
             if self.needs_list:
-                raise InputError(
-                    f"the split ({partition.origin}) has no PROBE_SET, which this protocol needs"
-                )
+                raise InputError(f"the split ({partition.origin}) has no PROBE_SET or GALLERY_SET")
             return every, every, "each test sequence against all the others"
 
         def listed(name: str, keys: frozenset[str] | None) -> list[int]:
-            chosen = [index for index in every if labels[index].key in (keys or ())]
+            chosen = _find(labels, keys or frozenset())
             if keys is not None and not chosen:
                 raise InputError(
                     f"{name} ({partition.origin}) names no test sequence; they are named like {labels[0].key}"
@@ -114,7 +112,10 @@ class Retrieval(Protocol):
         table = {"%, other views": scores, "%, all views": summarise(every)} if across else {"%": scores}
         method += ", without the probe's own view" * bool(across)
         listed = (partition.probes or frozenset()) | (partition.gallery or frozenset())
-        skipped, absent = len(probes) - len(ranks), len(listed - {label.key for label in labels})
+        skipped, absent = (
+            len(probes) - len(ranks),
+            len(listed) - len({labels[x].key for x in _find(labels, listed)}),
+        )
         lines = [
             f"{len(ranks):,} probes, {len(gallery):,} gallery sequences of {people:,} subjects: {method}.",
             format_scores(table),
@@ -133,6 +134,12 @@ class Retrieval(Protocol):
         row: dict[str, Any] = scores | {"probes": len(ranks), "probes_without_match": skipped}
         row |= {"gallery": len(gallery), "listed_but_absent": absent}
         return Report("\n".join(lines), row | {"search": method}, [row], scores["rank1"])
+
+
+def _find(labels: list[Label], keys: frozenset[str]) -> list[int]:
+    """The indices of the sequences that a partition lists. Labels have their conditions in lower case."""
+    others = {key.lower() for key in keys - {label.key for label in labels}}
+    return [index for index, x in enumerate(labels) if x.key in keys or x.key.lower() in others]
 
 
 def summarise(ranks: list[list[int]]) -> dict[str, float]:

@@ -87,7 +87,7 @@ def test_the_example_goes_through_every_command(forget, capsys):
 @pytest.mark.parametrize("line", ["prepare . ../store --dataset casiab", "score . --protocol casiab"])
 def test_a_misspelt_name_lists_the_known_ones(line, capsys):
     assert gaitformer(*line.split()) == 1
-    assert "casia-b, custom, gait3d, grew, ou-mvlp" in capsys.readouterr().err
+    assert "casia-b, casia-e, ccgr, ccgr-mini, ccpg, custom, gait3d, grew, ou-mvlp" in capsys.readouterr().err
 
 
 def test_a_faulty_description_is_named():
@@ -96,6 +96,15 @@ def test_a_faulty_description_is_named():
     for name, message in (("nobody", r"needs a group \(\?P<subject>"), ("plain", "must be a subclass")):
         with pytest.raises(InputError, match=message):
             dataset_named(name)
+
+
+@pytest.mark.parametrize(
+    ("gallery", "probes"),
+    [(["nm-01"], {"NM": "nm-05"}), ("nm-01", {"NM": ["nm-05"]}), ({"BG": "x"}, {"NM": "y"})],
+)
+def test_a_faulty_protocol_is_named(gallery, probes):
+    with pytest.raises(InputError, match="need a regular expression"):
+        package.CrossView(gallery, probes)
 
 
 def test_a_description_laid_out_like_ours_wins_when_it_is_named_or_is_the_run_s():
