@@ -337,17 +337,6 @@ def _stage_times(stepper: Any, batch: Any) -> dict[str, float]:
     return {stage: 1000 * (end - start) for (_, start), (stage, end) in pairwise(marks)}
 
 
-def _convolution_ms(stepper: Any, batch: Any) -> float | None:
-    """The part of a step that no fusion between convolutions can shorten. None if the profiler is blind."""
-    with torch.profiler.profile() as profile:
-        _stage_times(stepper, batch)
-    events = [
-        x for x in profile.key_averages() if x.key in ("aten::convolution", "aten::convolution_backward")
-    ]
-    on_gpu = batch.frames.is_cuda
-    return sum(x.device_time_total if on_gpu else x.cpu_time_total for x in events) / 1000 or None
-
-
 def break_down(setup: Setup, repeats: int) -> list[Row]:
     """A training step's stages on the two eager paths. The host waits for the device after each stage."""
     case = CASES["training_step"]
@@ -358,8 +347,19 @@ def break_down(setup: Setup, repeats: int) -> list[Row]:
     for stage in turns[0]["fused"]:
         plain, fused = (median(turn[name][stage] for turn in turns) for name in EAGER)
         rows.append({"Stage": stage, "Reference ms": plain, "Fused ms": fused, "Speed-up": plain / fused})
-    convolutions = {f"{name.title()} ms": _convolution_ms(*steps[name]) for name in EAGER}
-    return [*rows, {"Stage": "Of all that, convolutions", **convolutions}]
+    return rows
+
+
+def profile_convolutions(setup: Setup) -> list[Row]:
+    """The part of the reference's step that no fusion between convolutions can shorten."""
+    run = CASES["training_step"].build(setup, "reference").run
+    run()
+    with torch.profiler.profile(acc_events=True) as profile:
+        seconds(run)
+    names, on_gpu = ("aten::convolution", "aten::convolution_backward"), setup.device.type == "cuda"
+    events = [event for event in profile.key_averages() if event.key in names]
+    ms = sum(event.device_time_total if on_gpu else event.cpu_time_total for event in events) / 1000
+    return [{"Stage": "Of all that, convolutions", "Reference ms": ms or None}]
 
 
 def micro_batches(setup: Setup, repeats: int) -> list[Row]:

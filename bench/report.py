@@ -187,7 +187,7 @@ def plot(record: Record, path: Path) -> None:
     axes = figure.subplot_mosaic([["cases", "stages", "stages"], ["cases", "Clips", "Frames"]])
     speedups = {title: {x: paths[x]["Speed-up"] for x in paths} for title, paths in _paths(record).items()}
     _bars(axes["cases"], speedups, "Speed-up over the eager reference")
-    stages = {row["Stage"]: {x: row[f"{x.title()} ms"] for x in EAGER} for row in record["breakdown"]}
+    stages = {row["Stage"]: {x: row.get(f"{x.title()} ms") for x in EAGER} for row in record["breakdown"]}
     _bars(axes["stages"], stages, "Milliseconds in a training step")
     for varied, fixed in (("Clips", "Frames"), ("Frames", "Clips")):
         usual = [row for row in record["scaling"] if row[fixed] == record["scaling"][0][fixed]]

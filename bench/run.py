@@ -42,7 +42,10 @@ def _for_each(chosen: list[Case], job: Callable[..., Any], *arguments: Any) -> J
 # lacks, so it is imported late.
 JOBS: dict[str, Callable[[Plan], Jobs]] = {
     "commands": lambda plan: import_module("bench.commands").command_jobs(plan.setup, plan.scratch),
-    "breakdown": lambda plan: {"a step": partial(measure.break_down, plan.setup, plan.repeats)},
+    "breakdown": lambda plan: {
+        "stages": partial(measure.break_down, plan.setup, plan.repeats),
+        "convolutions": partial(measure.profile_convolutions, plan.setup),  # a card may refuse the profiler
+    },
     "micro_batch": lambda plan: {"a step": partial(measure.micro_batches, plan.setup, min(plan.repeats, 3))},
     "counts": lambda plan: _for_each(TRAINING_CASES, launches.count_step, plan.setup),
     "launches": lambda plan: _for_each(KERNEL_CASES, launches.count_launches, plan.setup),

@@ -41,7 +41,7 @@ def test_every_case_and_section_reaches_the_tables_the_json_and_the_plot(tmp_pat
     assert fused["Speed-up"] == pytest.approx(reference["ms"] / fused["ms"])
     assert fused["Clips/s"] == pytest.approx(2000 / fused["ms"])
     assert {(row["Clips"], row["Frames"]) for row in record["scaling"]} >= {(2, 2), (20, 2), (2, 20)}
-    assert [ms > 0 for ms in column(record["breakdown"], "Fused ms")] == [True] * 7
+    assert [ms > 0 for ms in column(record["breakdown"], "Reference ms")] == [True] * 7
     assert len(record["data"]) == 8
     peaks = column(record["micro_batch"], "Peak MiB")
     assert peaks == sorted(peaks, reverse=True) and peaks[-1] < peaks[0] / 2
@@ -107,7 +107,8 @@ def test_a_wrong_path_is_not_timed_and_loses_no_other(wrong_tpa, measured):
 @pytest.mark.parametrize("section", ["scaling", "breakdown", "micro_batch"])
 def test_no_section_times_a_wrong_path(wrong_tpa, measured, section):
     status, record = measured("--sections", section)
-    assert status == 1 and all(row.get("Path") == "reference" for row in record[section])
+    assert status == 1 and not any(row.get("Path") == "fused" for row in record[section])
+    assert not any(row.keys() & {"Fused ms", "Step ms"} for row in record[section])
     assert all("disagrees with the reference" in why for why in column(record["failures"], "Why"))
 
 
