@@ -19,7 +19,7 @@ Thing = TypeVar("Thing")
 
 
 class Kind(NamedTuple):
-    home: str  # the module, or package of modules, that registers ours
+    homes: str  # the modules, or packages of modules, that register ours
     given: str = ""  # arguments that we pass to a part that asks for them, and that are not settings
     is_called: bool = False  # a function is the part itself, and does not build it
 
@@ -28,14 +28,14 @@ KINDS = {
     "architecture": Kind("gaitformer.models.backbones"),
     "backbone": Kind("gaitformer.models.backbones"),
     "temporal": Kind("gaitformer.models.temporal", "channels parts period"),
-    "head": Kind("gaitformer.models.heads", "channels parts classes"),
+    "head": Kind("gaitformer.models.heads gaitformer.models.backbones", "channels parts classes"),
     "loss": Kind(
         "gaitformer.training.losses", "parts dim classes embeddings labels features classifier", True
     ),
     "augment": Kind("gaitformer.data.augment", "frames rng", True),
-    "sampler": Kind("gaitformer.data.sampling", "sequences batch period"),
-    "optimizer": Kind("gaitformer.training.optimizers", "model params lr"),
-    "schedule": Kind("gaitformer.training.optimizers", "step steps lr", True),
+    "sampler": Kind("gaitformer.data.sampling gaitformer.data.frame_samplers", "sequences batch period"),
+    "optimizer": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "model params lr"),
+    "schedule": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "step steps lr", True),
     "dataset": Kind("gaitformer.datasets"),
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
@@ -73,7 +73,8 @@ def register(kind: str, name: str) -> Callable[[Thing], Thing]:
 
 
 def _registered(kind: str) -> dict[str, Any]:
-    _import_all(KINDS[kind].home)
+    for home in KINDS[kind].homes.split():
+        _import_all(home)
     return _parts[kind]
 
 

@@ -4,6 +4,8 @@ from tests.helpers import tiny_config
 
 _PART = {"model__architecture": "gaitpart", "model__local_bands": [2, 4]}
 _GL = {"model__architecture": "gaitgl", "model__local_bands": [4, 2]}
+_BASE = {"model__architecture": "gaitbase", "optimizer__algorithm": "sgd", "batch__sampler": "random"}
+_DEEP = {"model__architecture": "deepgaitv2"}
 VARIANTS = {
     "full": {},
     "without-afpe": {"model__position": "none"},
@@ -18,6 +20,10 @@ VARIANTS = {
     "gaitpart-tpa": _PART | {"model__temporal": "tam"},
     "gaitgl": _GL,
     "gaitgl-tpa": _GL | {"model__temporal": "tam"},
+    "gaitbase": _BASE,
+    "gaitbase-tpa": _BASE | {"model__temporal": "tam"},
+    "deepgaitv2": _DEEP | {"batch__sampler": "window"},
+    "deepgaitv2-3d": _DEEP | {"model__mode": "3d"},
 }
 
 

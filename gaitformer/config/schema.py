@@ -138,6 +138,7 @@ class Config:
         micro_batch: Clips that a device takes at a time, or 0 for all. The losses still see the whole batch.
         deterministic: On a GPU, use algorithms that repeat exactly, in place of the fastest.
         test_frames: Frames that an embedding takes from a sequence of usual length, or 0 for all.
+        test_limit: An embedding uses only this many frames from the start of a sequence. 0 is no limit.
         log_every: Steps between log entries.
         save_every: Steps between checkpoints.
     """
@@ -148,6 +149,7 @@ class Config:
     micro_batch: int = 0
     deterministic: bool = True
     test_frames: int = 30
+    test_limit: int = 0
     log_every: int = 50
     save_every: int = 1000
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -160,7 +162,7 @@ class Config:
 
     def __post_init__(self) -> None:
         require(self, "", "steps log_every save_every", 1)
-        require(self, "", "micro_batch test_frames", 0)
+        require(self, "", "micro_batch test_frames test_limit", 0)
         require(self, "", "seed", 0, 2**63 - 1)
         usual = getattr(self.model.parts["head"].thing, "usual_loss", "none")
         if usual == "none" and self.loss.classifier not in ("auto", "none"):

@@ -48,27 +48,35 @@ class Sampling:
     A recording longer than a usual walk gives that many for each stretch of it. Spread over the whole, they
     would lie so far apart that a trend's window held one, and the seasonal part would vanish. Their places
     in the segments advance by the golden ratio, since an even pace can keep meeting the same few poses.
+    With a `limit`, the frames after that many are left out first.
     """
 
     frames: int
     period: int
+    limit: int = 0
+
+    @classmethod
+    def of(cls, config: Config) -> "Sampling":
+        return cls(config.test_frames, config.model.period, config.test_limit)
 
     @property
     def stretch(self) -> int:
         return max(_STRETCH_PERIODS * self.period, self.frames)
 
     def count(self, length: int) -> int:
+        length = min(length, self.limit or length)
         return self.frames * -(-length // self.stretch) or length
 
     def indices(self, length: int) -> NDArray[np.int64]:
-        count = self.count(length)
+        count, length = self.count(length), min(length, self.limit or length)
         if length <= self.stretch or not self.frames:
             return tsn_indices(length, count)
         segments = np.arange(count)
         return (segments * length + ((0.5 + segments * _GOLDEN) % 1 * length).astype(np.int64)) // count
 
     def __str__(self) -> str:
-        return f"{self.frames} samples of every {self.stretch} frames" if self.frames else "all frames"
+        taken = f"{self.frames} samples of every {self.stretch} frames" if self.frames else "all frames"
+        return f"{taken} among the first {self.limit}" if self.limit else taken
 
 
 def stack_clips(sequences: list[Sequence], picks: list[NDArray[np.int64]]) -> Clips:

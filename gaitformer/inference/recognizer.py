@@ -75,8 +75,8 @@ def load(
         raise InputError(f"batch_size must be at least 1, got {batch_size}")
     where, saved = pick_device(str(device)), load_run(Path(run), fused)
     saved.model.to(where)
-    frames = 0 if all_frames else saved.config.test_frames
-    return Recognizer(saved, Sampling(frames, saved.config.model.period), batch_size, precision)
+    sampling = Sampling(0, saved.config.model.period) if all_frames else Sampling.of(saved.config)
+    return Recognizer(saved, sampling, batch_size, precision)
 
 
 class Recognizer:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gait_kernels.clips import fill_padding
@@ -44,6 +45,27 @@ def xavier(conv: Conv) -> Conv:
     """With no norm to restore its scale, a signal would fade under PyTorch's smaller default."""
     nn.init.xavier_uniform_(conv.weight)
     return conv
+
+
+def frame_conv(channels: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
+    """Without a bias, and padded with zeros by half the kernel."""
+    return xavier(nn.Conv2d(channels, width, size, stride, size // 2, bias=False))
+
+
+class _Conv3d(nn.Conv3d):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and compute_dtype(self.weight) == torch.bfloat16 and input.shape[2] == 2:
+            # For exactly two steps, oneDNN's weight gradient reads memory that it never wrote.
+            return super().forward(F.pad(input, (0, 0, 0, 0, 0, 1)))[:, :, :2]
+        return super().forward(input)
+
+
+def clip_conv(
+    channels: int, width: int, size: tuple[int, int, int] = (3, 3, 3), stride: int = 1
+) -> nn.Conv3d:
+    """The same for [N, C, T, H, W]. Time is never strided."""
+    padding = size[0] // 2, size[1] // 2, size[2] // 2
+    return xavier(_Conv3d(channels, width, size, (1, stride, stride), padding, bias=False))
 
 
 def check_stages(stages: Widths, stem_stride: int, least: int = 1) -> None:
@@ -94,7 +116,7 @@ class PlainStage(nn.Module):
         self.bands, self.convs, self.activation = bands, nn.ModuleList(), nn.LeakyReLU(SLOPE, inplace=True)
         size, stride = (5, stem_stride) if stem_stride else (3, 1)
         for width in widths:
-            self.convs.append(xavier(nn.Conv2d(channels, width, size, stride, size // 2, bias=False)))
+            self.convs.append(frame_conv(channels, width, size, stride))
             channels, size, stride = width, 3, 1
 
     def forward(self, maps: Tensor) -> Tensor:

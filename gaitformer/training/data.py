@@ -81,5 +81,5 @@ def hold_out(
     protocol = protocol_of(dataset_named(config.split.dataset)).for_validation(labels)
     protocol.check(labels, partition)
     console.print(f"Holding out {count:,} training subjects ({len(validating):,} sequences) for validation.")
-    sampling = Sampling(config.test_frames, config.model.period)
+    sampling = Sampling.of(config)
     return kept, Validation(protocol, partition, validating, sampling)

@@ -50,7 +50,7 @@ def demo(out: PathLike | None = None, steps: int | None = None, device: str = "a
     with open_dataset(data) as opened:
         split = choose_split(opened.dataset, opened.labels, config.split, None)
         unseen = load_sequences(opened, select(opened.labels, split, "test", data), split.test, "test")
-    labels, sampling = [x.label for x in unseen], Sampling(config.test_frames, config.model.period)
+    labels, sampling = [x.label for x in unseen], Sampling.of(config)
     before, after = (
         apply_protocol(protocol_of(opened.dataset), BatchEmbedder(model, sampling)(unseen), labels, split)
         for model in models

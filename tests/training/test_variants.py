@@ -1,6 +1,7 @@
 """Every model and ablation trains, and its fused path follows its reference."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -103,7 +104,7 @@ def test_the_check_before_training_finds_a_faulty_kernel(name, operation, monkey
         check_paths_agree(model, torch.rand(2, 4, 64, 44), torch.arange(4).repeat(2, 1), torch.float32)
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_names() if name.startswith("gait")])
+@pytest.mark.parametrize("preset", [name for name in preset_names() if re.match("gait(set|part|gl)", name)])
 def test_a_baseline_s_preset_trains_and_is_scored(preset, walkers, tmp_path, capsys):
     small = [x for x in SHRINK if "test_frames" not in x] + ["--model.local_bands=[2,2]"] * (
         "set" not in preset

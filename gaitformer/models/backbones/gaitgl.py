@@ -15,7 +15,7 @@ from gaitformer.models.layers import (
     bands_of_stages,
     check_bands,
     check_stages,
-    compute_dtype,
+    clip_conv,
     xavier,
 )
 from gaitformer.registry import register
@@ -26,18 +26,6 @@ class GaitGL:
     """Lin et al., 2021: global and local 3D convolutions, the maximum over time, and cross-entropy."""
 
     backbone, temporal, head = "gaitgl", "max", "shared-norm"
-
-
-class _Conv3d(nn.Conv3d):
-    def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and compute_dtype(self.weight) == torch.bfloat16 and input.shape[2] == 2:
-            # For exactly two steps, oneDNN's weight gradient reads memory that it never wrote.
-            return super().forward(F.pad(input, (0, 0, 0, 0, 0, 1)))[:, :, :2]
-        return super().forward(input)
-
-
-def _conv(channels: int, width: int, stride: int = 1) -> nn.Conv3d:
-    return xavier(_Conv3d(channels, width, 3, (1, stride, stride), padding=1, bias=False))
 
 
 def _halve(maps: Tensor) -> Tensor:
@@ -53,7 +41,7 @@ class GlobalLocal(nn.Module):
     def __init__(self, channels: int, width: int, bands: int, stacked: bool) -> None:
         super().__init__()
         self.bands, self.stacked = bands, stacked
-        self.whole, self.local = _conv(channels, width), _conv(channels, width)
+        self.whole, self.local = clip_conv(channels, width), clip_conv(channels, width)
 
     def forward(self, maps: Tensor) -> Tensor:
         """[N, C, T, H, W] -> [N, C', T, H or 2 H, W]."""
@@ -85,7 +73,7 @@ class GlobalLocalEncoder(nn.Module):
         self.reach = sum(map(len, stages))  # no layer looks further than a step
         self.stem, self.stages, channels = nn.ModuleList(), nn.ModuleList(), 1
         for index, width in enumerate(stages[0]):
-            self.stem.append(_conv(channels, width, 1 if index else stem_stride))
+            self.stem.append(clip_conv(channels, width, stride=1 if index else stem_stride))
             channels = width
         merged = (self.time_stride, 1, 1)
         self.merge = xavier(nn.Conv3d(channels, channels, merged, merged, bias=False))

@@ -1,0 +1,41 @@
+"""SGD and the stepped schedule, with which GaitBase and DeepGaitV2 are trained."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from gaitformer.config.limits import require
+from gaitformer.errors import InputError
+from gaitformer.registry import register
+
+
+@register("optimizer", "sgd")
+def sgd(
+    params: list[nn.Parameter], lr: float, momentum: float = 0.9, weight_decay: float = 5e-4
+) -> torch.optim.SGD:
+    """Stochastic gradient descent with momentum.
+
+    Args:
+        momentum: Momentum of SGD.
+        weight_decay: Weight decay of every parameter, norms included.
+    """
+    require(locals(), "optimizer.", "weight_decay", 0)
+    require(locals(), "optimizer.", "momentum", 0, 1)
+    return torch.optim.SGD(params, lr=lr, momentum=momentum, weight_decay=weight_decay)
+
+
+@register("schedule", "stepped")
+def stepped(
+    step: int, lr: float, milestones: Sequence[int] = (20_000, 40_000, 50_000), gamma: float = 0.1
+) -> float:
+    """The peak rate from the start, which falls after each milestone.
+
+    Args:
+        milestones: The steps after which the rate falls.
+        gamma: What the rate is multiplied by after each.
+    """
+    require(locals(), "optimizer.", "gamma", 0, 1)
+    if min(milestones, default=1) < 1:
+        raise InputError(f"optimizer.milestones must each be at least 1, got {list(milestones)}")
+    return lr * gamma ** sum(step > milestone for milestone in milestones)
