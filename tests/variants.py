@@ -24,6 +24,12 @@ VARIANTS = {
     "gaitbase-tpa": _BASE | {"model__temporal": "tam"},
     "deepgaitv2": _DEEP | {"batch__sampler": "window"},
     "deepgaitv2-3d": _DEEP | {"model__mode": "3d"},
+    "gln": {"model__architecture": "gln", "model__pyramid_width": 4, "model__stem_stride": 1},
+    "cstl": {"model__architecture": "cstl"},
+    "3dlocal": {"model__architecture": "3dlocal"},
+    "metagait": _GL | {"model__architecture": "metagait"},
+    "metagait-tpa": _GL | {"model__architecture": "metagait", "model__temporal": "tam"},
+    "geinet": {"model__architecture": "geinet"},
 }
 
 

@@ -16,7 +16,7 @@ from gaitformer.console import console
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "configs", nargs="*", metavar="PRESET_OR_FILE", help="default: the paper's six models"
+        "configs", nargs="*", metavar="PRESET_OR_FILE", help="default: the paper's models and the baselines"
     )
     parser.add_argument("--no-speed", dest="speed", action="store_false", help="only count, and do not time")
     parser.add_argument(

@@ -24,14 +24,19 @@ from gaitformer.models.complexity import CLIP_FRAMES, count_model
 from gaitformer.outputs import COMPLEXITY, PathLike, check_outputs
 from gaitformer.runs import build_model
 
-# Millions of parameters, and GMAC, on OU-MVLP
-PAPER = {
+# The models of the usual table, with the paper's millions of parameters and GMAC where it gives them
+PAPER: dict[str, tuple[float | None, float | None]] = {
     "gaitset-oumvlp": (6.3, 12.91),
     "gaitpart-oumvlp": (4.8, 7.93),
     "gaitpart-tpa-oumvlp": (9.8, 8.41),
     "gaitgl-oumvlp": (95.6, 58.64),
     "gaitgl-tpa-oumvlp": (100.6, 59.44),
+    "metagait-oumvlp": (95.8, 58.64),
+    "metagait-tpa-oumvlp": (99.1, 59.19),
+    "gln-casiab": (8.5, 73.55),
+    "3dlocal-casiab": (4.3, 11.17),
     "oumvlp": (51.0, 9.62),
+    **dict.fromkeys(["cstl-casiab", "geinet-casiab", "gaitbase-oumvlp", "deepgaitv2-oumvlp"], (None, None)),
 }
 ROUNDS = 5
 _COLUMNS = {
@@ -55,7 +60,7 @@ def complexity(
     """Count models' parameters and MACs, and time their embedding. This is `gaitformer complexity`.
 
     Args:
-        *configs: Presets or YAML files. By default, the six models of the paper's Tables 5 and 10.
+        *configs: Presets or YAML files. By default, the paper's Tables 5 and 10, and the other baselines.
         speed: Whether to time the models too.
         clips: Clips of 30 frames in a timed batch. By default 64 on a GPU and 2 on a CPU.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.

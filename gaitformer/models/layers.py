@@ -15,6 +15,7 @@ from gaitformer.errors import InputError
 Conv = TypeVar("Conv", nn.Conv2d, nn.Conv3d)
 Widths = Sequence[Sequence[int]]
 PAPER_STAGES = ((32, 32), (64, 64), (128, 128, 256, 256))
+SMALL_STAGES = ((32, 32), (64, 64), (128, 128))  # GaitSet's for CASIA-B
 
 
 class Steps(NamedTuple):
@@ -33,6 +34,13 @@ def as_maps(frames: Tensor) -> Tensor:
 def max_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
     """[N, _, T, ...] -> [N, _, 1, ...], without the padding."""
     return fill_padding(x, lengths, -torch.inf).amax(dim=2, keepdim=True)
+
+
+def mean_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """[N, _, T, ...] -> [N, _, 1, ...], without the padding."""
+    if lengths is None:
+        return x.mean(dim=2, keepdim=True)
+    return fill_padding(x, lengths).sum(dim=2, keepdim=True) / lengths.view(-1, *[1] * (x.ndim - 1))
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:

@@ -178,7 +178,8 @@ class GaitModel(nn.Module):
         """Such as "GaitFormer with TAM and AFPE"."""
         others = [f"the {slot} {name}, " for slot, name in self.config.replaced.items() if slot != "temporal"]
         temporal = getattr(self.temporal, "description", self.config.parts["temporal"].name)
-        return f"{lookup('architecture', self.config.architecture).__name__} with {''.join(others)}{temporal}"
+        architecture = lookup("architecture", self.config.architecture)
+        return f"{getattr(architecture, 'title', architecture.__name__)} with {''.join(others)}{temporal}"
 
     def count_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

@@ -113,7 +113,7 @@ class Objective(nn.Module):
         """The sum as "loss", beside its terms, for embeddings [N, P * K, D]. Call it outside autocast."""
         embeddings = embeddings.to(torch.promote_types(embeddings.dtype, next(model.parameters()).dtype))
         offered = {
-            "embeddings": embeddings,
+            "embeddings": embeddings[..., : model.embedding_shape[1]],  # any more is for `class_features`
             "labels": labels,
             "classifier": getattr(model.head, "classifier", None),
         }

@@ -5,6 +5,7 @@ import torch
 
 from gaitformer import load
 from gaitformer.errors import GaitFormerError
+from gaitformer.models.backbones import local3d
 from gaitformer.runs import build_model
 from tests.helpers import gaitformer, relative_error
 from tests.processes import ROOT, run_python
@@ -70,11 +71,13 @@ def test_a_file_that_disagrees_is_not_written(exported, tiny_run, tmp_path, monk
     [
         ("gaitset", {}),
         ("gaitpart", {}),
+        *[(name, {}) for name in ("deepgaitv2", "gln", "cstl", "3dlocal", "metagait", "geinet")],
         ("gaitgl", {"model__temporal": "decoder", "model__position": "sinusoidal", "model__tokens": 2}),
     ],
 )
-def test_the_baselines_and_ablations_pass_the_check(name, settings, tmp_path):
+def test_the_baselines_and_ablations_pass_the_check(name, settings, tmp_path, monkeypatch):
     from gaitformer.inference.export import export_onnx
 
+    monkeypatch.setattr(local3d, "BODY_PARTS", {"head": local3d.BODY_PARTS["head"]})  # tracing six is slow
     model = build_model(variant_config(name, model__blocks=1, **settings))
     assert export_onnx(model, tmp_path / "model.onnx", {}) < 1e-4

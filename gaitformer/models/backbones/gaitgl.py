@@ -70,7 +70,7 @@ class GlobalLocalEncoder(nn.Module):
     ) -> None:
         super().__init__()
         check_stages(stages, stem_stride, least=2)
-        self.reach = sum(map(len, stages))  # no layer looks further than a step
+        self.reach: int | None = sum(map(len, stages))  # no layer looks further than a step
         self.stem, self.stages, channels = nn.ModuleList(), nn.ModuleList(), 1
         for index, width in enumerate(stages[0]):
             self.stem.append(clip_conv(channels, width, stride=1 if index else stem_stride))
@@ -84,6 +84,7 @@ class GlobalLocalEncoder(nn.Module):
                 left -= 1
                 stage.append(GlobalLocal(channels, width, bands, stacked=left == 0))
                 channels = width
+        self.channels = channels
 
     def forward(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None) -> Steps:
         """[N, T, 64, 44] -> maps [N, T // 3, C, H, W]. Padding is zero before every layer."""

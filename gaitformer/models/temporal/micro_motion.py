@@ -13,12 +13,15 @@ from gaitformer.registry import register
 class MotionBranch(nn.Module):
     """(moving average + moving max) x a gate, on [N, P C, T]. Each part is a group with its own weights."""
 
-    def __init__(self, parts: int, channels: int, window: int, second_kernel: int) -> None:
+    def __init__(
+        self, parts: int, channels: int, window: int, second_kernel: int, bias: bool, slope: float
+    ) -> None:
         super().__init__()
         self.window, wide, narrow = window, parts * channels, parts * max(1, channels // 4)
-        self.squeeze = nn.Conv1d(wide, narrow, 3, padding=1, groups=parts, bias=False)
+        self.slope = slope
+        self.squeeze = nn.Conv1d(wide, narrow, 3, padding=1, groups=parts, bias=bias)
         self.expand = nn.Conv1d(
-            narrow, wide, second_kernel, padding=second_kernel // 2, groups=parts, bias=False
+            narrow, wide, second_kernel, padding=second_kernel // 2, groups=parts, bias=bias
         )
 
     def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -28,7 +31,7 @@ class MotionBranch(nn.Module):
         moving = (1, self.window), 1, (0, self.window // 2)
         mean, peak = F.avg_pool2d(zeroed[:, :, None], *moving), F.max_pool2d(lowest[:, :, None], *moving)
         template = fill_padding((mean + peak)[:, :, 0], lengths)
-        hidden = fill_padding(F.leaky_relu(self.squeeze(zeroed), SLOPE), lengths)
+        hidden = fill_padding(F.leaky_relu(self.squeeze(zeroed), self.slope), lengths)
         return template * self.expand(hidden).sigmoid()
 
 
@@ -37,13 +40,23 @@ class MicroMotion(nn.Module):
     """GaitPart's gated moving averages and maxima over 3 and 5 frames, then the maximum over time."""
 
     key, description = "motion", "micro-motion capture"
+    bias, slope = False, SLOPE
 
     def __init__(self, parts: int, channels: int) -> None:
         super().__init__()
-        self.short = MotionBranch(parts, channels, window=3, second_kernel=1)
-        self.long = MotionBranch(parts, channels, window=5, second_kernel=3)
+        self.short = MotionBranch(
+            parts, channels, window=3, second_kernel=1, bias=self.bias, slope=self.slope
+        )
+        self.long = MotionBranch(parts, channels, window=5, second_kernel=3, bias=self.bias, slope=self.slope)
 
     def forward(self, features: Tensor, lengths: Tensor | None = None) -> Tensor:
         x = features.mT.flatten(1, 2)
         peaks = max_over_time(self.short(x, lengths) + self.long(x, lengths), lengths)
         return peaks.unflatten(1, (features.shape[1], -1)).mT
+
+
+@register("temporal", "biased-micro-motion")
+class BiasedMicroMotion(MicroMotion):
+    """Micro-motion capture as 3DLocal has it: its gates have biases, and ReLU."""
+
+    bias, slope = True, 0.0

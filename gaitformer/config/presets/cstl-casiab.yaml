@@ -1,0 +1,16 @@
+# CSTL. docs/baselines.md says what is a guess, and what is ours in this recipe.
+test_frames: 0
+model:
+  architecture: cstl
+  bands: [32]
+batch:
+  sequences: 8
+  span: 30
+loss:
+  arcface_weight: 1  # of its cross-entropy
+  label_smoothing: 0
+optimizer:
+  lr: 0.0001
+  final_lr: 0.00001
+  warmup: 0
+  weight_decay: 0

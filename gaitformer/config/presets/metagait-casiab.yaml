@@ -1,0 +1,4 @@
+# MetaGait as released, with GaitGL's recipe.
+base: gaitgl-casiab
+model:
+  architecture: metagait

@@ -1,0 +1,4 @@
+# TPA in place of MetaGait's maximum over time (Table 10).
+base: metagait-oumvlp
+model:
+  temporal: tam
