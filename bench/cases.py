@@ -24,7 +24,7 @@ from gait_kernels.position_add.reference import add_position
 from gait_kernels.two_streams.reference import open_streams
 from gaitformer import TPA, Embedder, fuse
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
-from gaitformer.config.schema import BatchConfig, Config
+from gaitformer.config.schema import BatchConfig, Config, LossConfig, OptimizerConfig
 from gaitformer.devices import DTYPES, autocast
 from gaitformer.fusion.agreement import Results, off_the_grid, tied_maps
 from gaitformer.models.model import GaitModel
@@ -59,6 +59,16 @@ PAPER = Size("oumvlp", _OUMVLP, (32, 64, 44), (256, 16, 11), [16, 8, 4, 2, 1], 8
 TINY = Size("tiny", _TOY, (4, 32, 22), (8, 16, 11), [2, 1], 4, 1, 96)
 
 
+def residual_config(architecture: str, size: Size) -> Config:
+    """The model, loss and optimiser of gaitbase-casiab or deepgaitv2-casiab, or a toy of that kind."""
+    model = ModelConfig(architecture, bands=[16])
+    if size is TINY:
+        toy: dict[str, Any] = {"stages": [[4], [8]], "stem_stride": 2}
+        model = ModelConfig(architecture, bands=[2], values={"backbone": toy, "head": _TOY_PARTS["head"]})
+    loss = LossConfig(arcface_weight=1, values={"classifier": {"scale": 16, "margin": 0}})
+    return Config(model=model, loss=loss, optimizer=OptimizerConfig("sgd", "stepped", 0.1))
+
+
 @dataclass(frozen=True)
 class Setup:
     """Where a case runs, and how large it is."""
@@ -70,10 +80,13 @@ class Setup:
     model_clips: int  # takes the place of `clips` in a `heavy` case
     frames: int
     preset: str | None = None  # a model in place of the size's own
+    residual: str | None = None  # an architecture for `residual_config`, in place of either
     micro_batch: int = 0
 
     @property
     def config(self) -> Config:
+        if self.residual:
+            return residual_config(self.residual, self.size)
         if self.preset is None:
             return self.size.config
         from gaitformer.config.files import load_config
@@ -302,6 +315,7 @@ class Case:
     builder: Callable[[Setup, Contender], Work]
     contenders: tuple[str, ...] = ("reference", "compiled", "fused")
     heavy: bool = False  # it holds the backbone's maps, so a small device gives it fewer clips
+    most_clips: int | None = None
     changes: dict[str, Any] = field(default_factory=dict)  # to the fields of the run's `Setup`
     # On an H100 in bf16 at 256 clips: the speed-up that `fused` should reach over each rival, and under
     # "memory", the largest share that it should take of the reference's peak.
@@ -310,7 +324,8 @@ class Case:
     huge: bool = False  # too large to run in a wider precision, so `fused` is checked against the reference
 
     def sized(self, setup: Setup) -> Setup:
-        return replace(replace(setup, clips=setup.model_clips) if self.heavy else setup, **self.changes)
+        setup = replace(replace(setup, clips=setup.model_clips) if self.heavy else setup, **self.changes)
+        return replace(setup, clips=min(setup.clips, self.most_clips or setup.clips))
 
     def build(self, setup: Setup, contender: str) -> Work:
         torch.manual_seed(0)
@@ -336,6 +351,21 @@ MODEL_CASES = {
         "Embedding one clip", embedding, changes={"clips": 1}, targets={"reference": 5, "compiled": 1}
     ),
 }
+RESIDUAL_CASES = {
+    f"{title.lower()}_{name}": Case(
+        f"{title}, {name}",
+        builder,
+        heavy=True,
+        most_clips=128,  # their recipe's batch
+        changes={"residual": title.lower()},
+        tolerance=MODEL_CASES[like].tolerance,
+    )
+    for name, builder, like in (
+        ("step", training_step, "training_step"),
+        ("embedding", embedding, "embedding"),
+    )
+    for title in ("GaitBase", "DeepGaitV2")
+}
 OPERATION_CASES = {
     "two_streams": Case("Both streams", two_streams, _WITH_ALGEBRA),
     "norm_activation": Case("Norm, activation, pool", norm_activation, heavy=True),
@@ -344,7 +374,7 @@ OPERATION_CASES = {
     "decomposition": Case("Decomposition", decomposition),
     "cross_attention": Case("Cross-attention", cross_attention),
 }
-CASES = MODEL_CASES | OPERATION_CASES
+CASES = MODEL_CASES | RESIDUAL_CASES | OPERATION_CASES
 TRAINING_CASES = [case for case in CASES.values() if case.builder is training_step]
 # Between them, these launch every Triton kernel. Long clips have attention kernels of their own.
 KERNEL_CASES = [

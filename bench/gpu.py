@@ -8,6 +8,7 @@ parts, each sized for one call:
   tune        try other launch settings, and write the best to DIR/tuned.json; then the headline with them
   tests       all the tests
   models      TPA, the step and embedding against every rival; scaling; micro-batching
+  residual    GaitBase and DeepGaitV2: a step and embedding, against eager PyTorch and torch.compile
   operations  each single operation against every rival
   train       train the casiab preset on --data for as long as there is time, and score it
 
@@ -41,7 +42,7 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 import torch
 
 from bench import workers
-from bench.cases import CASES, MODEL_CASES, OPERATION_CASES, PAPER, TINY, Case, make_setup
+from bench.cases import CASES, MODEL_CASES, OPERATION_CASES, PAPER, RESIDUAL_CASES, TINY, Case, make_setup
 from bench.measure import Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import Record, format_tables, plot, write_tuned
 from bench.run import RUN_TRITON, measure_section
@@ -220,6 +221,7 @@ PARTS: dict[str, dict[str, Stage]] = {
         "scaling": (partial(section, "scaling"), 0.7),
         "micro_batch": (partial(section, "micro_batch"), 1),
     },
+    "residual": {"residual": (partial(compete, RESIDUAL_CASES), 1)},
     "operations": {"operations": (partial(compete, OPERATION_CASES), 1)},
     "train": {"real frames": (real_frames, 0.25), "training": (training, 1)},
 }

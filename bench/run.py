@@ -25,7 +25,7 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 import torch
 
 from bench import cases, launches, measure
-from bench.cases import CASES, KERNEL_CASES, TRAINING_CASES, Case
+from bench.cases import CASES, KERNEL_CASES, RESIDUAL_CASES, TRAINING_CASES, Case
 from bench.measure import Jobs, Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import RECORD, Record, format_tables
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
@@ -71,7 +71,7 @@ def parse_arguments(argv: list[str] | None) -> Namespace:
     parser = ArgumentParser("bench/run.py", description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
-    add("--quick", action="store_true", help="only the cases, with 3 samples and without torch.compile")
+    add("--quick", action="store_true", help="only GaitFormer's cases, with 3 samples and no torch.compile")
     add("--sections", nargs="+", choices=SECTIONS, help="default: all that can run here, except sweep")
     add("--cases", nargs="+", choices=CASES, help="only these cases, and by default no other section")
     add("--preset", metavar="NAME", help="a preset or YAML file: the model to train and embed with")
@@ -116,7 +116,8 @@ def run(args: Namespace) -> Record:
     check_outputs({RECORD: args.json})
     save = partial(Record.write, path=args.json) if args.json else None
     record = Record(describe_machine(setup), measure_ceilings(setup), save=save)
-    chosen = [CASES[name] for name in args.cases or CASES]
+    usual = [name for name in CASES if not ((args.quick or args.preset) and name in RESIDUAL_CASES)]
+    chosen = [CASES[name] for name in args.cases or usual]
     if args.quick or args.no_compile:
         chosen = [replace(case, contenders=cases.EAGER) for case in chosen]
     isolated = device.type == "cuda" and sys.platform == "linux"

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from bench import gpu, measure, workers
-from bench.cases import CONTENDERS, PAPER, Case, Work
+from bench.cases import CONTENDERS, PAPER, Case, Work, residual_config
 from bench.report import read_record
 from gaitformer.config.files import load_config
 from tests.processes import ROOT, run_python
@@ -128,6 +128,12 @@ def test_a_stage_names_the_packages_that_it_lacks(rehearse, monkeypatch):
 
 def test_the_paper_s_size_is_the_preset_s():
     assert replace(load_config("oumvlp"), split=PAPER.config.split) == PAPER.config
+
+
+@pytest.mark.parametrize("name", ["gaitbase", "deepgaitv2"])
+def test_the_residual_cases_are_the_presets(name):
+    own, preset = residual_config(name, PAPER), load_config(f"{name}-casiab")
+    assert (own.model, own.loss, own.optimizer) == (preset.model, preset.loss, preset.optimizer)
 
 
 def test_earlier_results_are_not_overwritten(tmp_path):

@@ -10,6 +10,7 @@ from gaitformer.data.sampling import Sampling, build_sampler
 from gaitformer.data.sequence import Label, Sequence
 from gaitformer.errors import InputError
 from gaitformer.training.step import build_optimizer, learning_rate
+from tests.helpers import SHRINK, gaitformer
 
 
 def test_the_rate_and_the_updates_are_those_of_pytorch_s_sgd_and_multisteplr():
@@ -54,6 +55,19 @@ def test_the_length_of_clips_varies_by_batch():
     assert {x.shape[1] for x, _ in batches} == {10, 11, 12}
     with pytest.raises(InputError, match="fewest_frames must be from 0 to 9"):
         draws("gaitbase-gait3d", 20, **{"batch.frames": "9"})
+
+
+def test_such_clips_train_but_are_not_compiled_anew_for_each_length(walkers, tmp_path, capsys):
+    small = [
+        *SHRINK,
+        "--batch.fewest_frames=2",
+        "--split.dataset=casia-b",
+        "--split.train=1-2",
+        "--split.test=3",
+    ]
+    command = ["train", "--config", "gaitbase-gait3d", "--data", walkers, "--out", tmp_path, *small]
+    assert gaitformer(*command, "--compile") != 0 and "clips of one length" in capsys.readouterr().err
+    assert gaitformer(*command, "--fused") == 0
 
 
 @pytest.mark.parametrize("length", [1, 13, 33, 34, 100])
