@@ -28,6 +28,7 @@ class GaitModel(nn.Module):
 
     Attributes:
         parts: The number of body parts (P).
+        token_shape: (P, K, C), what the head gets of a clip.
         embedding_shape: (P * K, D), for K tokens a part.
         chunk_elements: In inference, the most elements that a chunk's largest tensor has.
     """
@@ -50,7 +51,7 @@ class GaitModel(nn.Module):
                 steps = features[:, :, :1].expand(-1, -1, _DRY_STEPS, -1).contiguous()
                 tokens = self.aggregate(Steps(steps, torch.arange(_DRY_STEPS)[None], None))
                 _expect(tokens, (4,), "[N, P, K, C]")
-        self.parts = tokens.shape[1]
+        self.parts, self.token_shape = tokens.shape[1], tuple(tokens.shape[1:])
         with self._building("head"):
             self.head = chosen["head"].build(
                 parts=self.parts, channels=tokens.shape[3], classes=config.classes

@@ -122,7 +122,7 @@ def _set_up(config: Config, sampler: BatchSampler, job: Job, first: Run | None) 
         console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
     if job.init and first:
         load_all_but_classifier(model, config, first, job.init)
-    if job.compiled and getattr(sampler, "fewest_frames", 0):
+    if job.compiled and getattr(sampler, "fewest_frames", False):
         raise InputError("--compile needs clips of one length: leave it out, or add --batch.fewest_frames 0")
     if job.compiled:
         console.print("torch.compile builds the model during the first step, which can take minutes.")

@@ -36,9 +36,8 @@ def check_config(config: Config) -> None:
     with torch.random.fork_rng(devices=[]):
         model = GaitModel(replace(config.model, classes=2))
         count = 2 * config.batch.subjects
-        Objective(config.loss, model)(
-            model.eval(), torch.ones(count, *model.embedding_shape), torch.arange(count) % 2
-        )
+        embeddings = model.head(torch.ones(count, *model.token_shape)).flatten(1, 2)
+        Objective(config.loss, model)(model, embeddings, torch.arange(count) % 2)
     build_optimizer(model, config.optimizer)
     learning_rate(1, config)
 

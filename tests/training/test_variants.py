@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import gait_kernels
+from gaitformer import train
 from gaitformer.config.files import preset_names
 from gaitformer.data.sampling import build_sampler
 from gaitformer.errors import Disagreement
@@ -117,6 +118,25 @@ def test_a_baseline_s_preset_trains_and_is_scored(preset, walkers, tmp_path, cap
     assert (sampling == "all frames") == ("small" not in preset)
     plain = preset.startswith("gaitgl") and "tpa" not in preset
     assert capsys.readouterr().out.count("no fused operation applies") == 2 * plain
+
+
+@pytest.mark.parametrize(
+    "name", ["gaitbase-tpa", "deepgaitv2", "gln", "cstl", "3dlocal", "metagait-tpa", "geinet"]
+)
+def test_and_so_does_a_rival_s(name, walkers, tmp_path):
+    small = [*SHRINK, "--split.dataset=casia-b", "--split.train=1-2", "--split.test=3"]
+    small += ["--model.local_bands=[2,2]"] * name.startswith("meta") + ["--model.pyramid_width=4"]
+    common = ["--data", walkers, "--fused"]
+    assert gaitformer("train", "--config", f"{name}-casiab", "--out", tmp_path, *small, *common) == 0
+    assert gaitformer("eval", tmp_path, *common) == 0
+
+
+def test_gln_s_second_phase_starts_from_its_first(walkers, tmp_path):
+    first = train(variant_config("gln", steps=1), data=walkers, out=tmp_path / "1")
+    config = variant_config("gln", model__head="compact", steps=1, optimizer__lr=0, optimizer__final_lr=0)
+    second = train(config, data=walkers, out=tmp_path / "2", init=first.folder)
+    assert second.config.loss.classification == "cross-entropy"
+    assert second.model.head.projection.equal(first.model.head.projection)
 
 
 def test_cross_entropy_is_the_mean_over_parts():

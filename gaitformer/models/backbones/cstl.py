@@ -135,6 +135,8 @@ class ScoredMeanHead(Head):
 
     def class_features(self, embeddings: Tensor) -> Tensor:
         scored = embeddings[..., self.projection.shape[2] :].mean(dim=2)
+        if not scored.shape[2]:
+            raise ValueError("CSTL's classifier needs what its head returns in training: call model.train()")
         return self.norm(scored.flatten(1)).view(scored.shape)
 
     def loss_parameters(self) -> list[nn.Parameter]:
