@@ -1,6 +1,7 @@
-# A narrow GaitBase that trains in about 10 minutes on one CPU core.
+# A narrow GaitBase that trains in under 10 minutes on one CPU core.
 base: gaitbase-casiab
-steps: 2400
+steps: 1500
+test_frames: 30
 log_every: 100
 model:
   stages: [[16], [32], [64], [128]]
@@ -11,4 +12,4 @@ batch:
   sequences: 4
   frames: 8
 optimizer:
-  milestones: [1600, 2150]
+  milestones: [1000, 1350]
