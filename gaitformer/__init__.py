@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gaitformer.inference.recognizer import load as load
     from gaitformer.models.heads import Head as Head
     from gaitformer.models.layers import Steps as Steps
+    from gaitformer.opengait.api import import_opengait as import_opengait
     from gaitformer.plots.plot import plot as plot
     from gaitformer.registry import register as register
     from gaitformer.runs import build_model as build_model
@@ -49,6 +50,7 @@ _MODULES = {
     "load": "inference.recognizer",
     "Head": "models.heads",
     "Steps": "models.layers",
+    "import_opengait": "opengait.api",
     "plot": "plots.plot",
     "register": "registry",
     "build_model": "runs",

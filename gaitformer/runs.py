@@ -40,6 +40,13 @@ def partition_bytes(partition: Partition) -> bytes:
     return json.dumps(partition.to_json(), indent=1).encode()
 
 
+def check_partition_free(folder: Path, partition: Partition | None) -> None:
+    """A user's own file may lie where a new run would keep its split."""
+    path = folder / PARTITION
+    if partition and path.exists() and path.read_bytes() != partition_bytes(partition):
+        raise InputError(f"{path} is not this run's split, so it is not overwritten; choose another folder")
+
+
 def save_partition(folder: Path, partition: Partition) -> None:
     write_atomically(folder / PARTITION, partition_bytes(partition))
 
@@ -92,6 +99,7 @@ def weights_digest(model: GaitModel) -> str:
     unseen = [config.architecture, parts["temporal"].name, position, config.period, heads]
     unseen += [values.get("stem_stride"), config.bands, stage_bands]
     unseen += [[slot, name] for slot, name in config.replaced.items() if slot != "temporal"]
+    unseen += [config.metric] * (config.metric != "euclidean")
     for slot, part in parts.items():
         defaults = json.loads(json.dumps({name: x.default for name, x in part.settings.items()}, default=str))
         unseen += [

@@ -17,6 +17,7 @@ from gaitformer.config.files import load_config
 from gaitformer.training.ablation_grids import read_grid
 from tests import datasets
 from tests.helpers import SHRINK, gaitformer, run_cells_here
+from tests.opengait.files import config_of, weights_of, write_checkpoint, write_config
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,6 +59,8 @@ def stock(tmp_path_factory):
         "walks": datasets.as_images("unknown-1", datasets.raw_walk(1)),
     }.items():
         datasets.write_files(root / name, files)
+    write_config(root, gaitbase := config_of("gaitbase")).rename(root / "gaitbase.yaml")
+    write_checkpoint(root, weights_of(gaitbase)).rename(root / "GaitBase-60000.pt")
     gait3d = {"TRAIN_SET": ["0000", "0001"], "TEST_SET": ["0002", "0003"]}
     files = {
         "GaitDatasetB-silh.zip": datasets.zip_bytes(casia_b),

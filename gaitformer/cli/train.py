@@ -16,7 +16,9 @@ from gaitformer.training.api import train
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s --config PRESET_OR_FILE --data PATH --out RUN [options] [--SETTING VALUE ...]"
     parser.add_argument(
-        "--config", metavar="PRESET_OR_FILE", help=f"{', '.join(preset_names())}, or a YAML file"
+        "--config",
+        metavar="PRESET_OR_FILE",
+        help=f"{', '.join(preset_names())}, or a YAML file, ours or OpenGait's",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run's folder")
     options.add_data_and_path(parser)

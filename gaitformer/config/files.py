@@ -6,6 +6,8 @@ from typing import Any
 import yaml
 
 from gaitformer.config.model import ModelConfig
+from gaitformer.config.opengait.keys import read_keys
+from gaitformer.config.opengait.translation import training_settings
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import Layer, flatten_config, resolve, unused_settings
 from gaitformer.errors import InputError
@@ -37,7 +39,7 @@ def preset_names() -> list[str]:
 def load_config(
     source: str | Path | Config, overrides: dict[str, Any] | None = None, model: ModelConfig | None = None
 ) -> Config:
-    """Read a preset or a YAML file, then apply overrides such as {"model.blocks": 4}.
+    """Read a preset or a YAML file, ours or OpenGait's, then apply overrides like {"model.blocks": 4}.
 
     A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B. A path in a file
     is relative to that file. `model` takes the place of a preset's model, before the user's own settings.
@@ -90,14 +92,20 @@ def _read(source: str | Path) -> dict[str, Any]:
     path = _PRESETS / f"{source}.yaml" if source in preset_names() else Path(source)
     if not path.is_file():
         raise InputError(f"{source} is neither a file nor a preset ({', '.join(preset_names())})")
-    return dotted_settings(read_yaml(path), path)
+    if keys := read_keys(text := read_settings_file(path), path):
+        return training_settings(keys, path)
+    return dotted_settings(_load(text, path), path)
+
+
+def read_settings_file(path: Path) -> bytes:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 10} KiB, too large for a file of settings")
+    return path.read_bytes()
 
 
 def read_yaml(path: Path) -> Any:
     """Mappings, lists and text."""
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {_MAX_FILE_BYTES >> 10} KiB, too large for a file of settings")
-    return _load(path.read_bytes(), path)
+    return _load(read_settings_file(path), path)
 
 
 def _load(text: bytes | str, path: Path) -> Any:

@@ -1,6 +1,7 @@
 """The settings of the network. The defaults are the paper's."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from gaitformer.config.limits import require
 from gaitformer.config.sections import Section, choice
@@ -21,6 +22,7 @@ class ModelConfig(Section):
         bands: The numbers of horizontal bands that the maps are cut into. Each band is one body part.
         period: Frames in one gait cycle.
         classes: Size of the classifier. Training sets it to the number of subjects that it finds.
+        metric: How embeddings compare. For cosine, the parts are joined into one vector outside training.
     """
 
     architecture: str = choice("architecture", "gaitformer")
@@ -30,6 +32,7 @@ class ModelConfig(Section):
     bands: list[int] = field(default_factory=lambda: [16, 8, 4, 2, 1])
     period: int = 30
     classes: int = 74
+    metric: Literal["euclidean", "cosine"] = "euclidean"
 
     def __post_init__(self) -> None:
         require(self, "model.", "period classes", 1)

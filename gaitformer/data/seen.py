@@ -1,17 +1,20 @@
 """Records whom the weights were trained on, through every `--init`, so that no score includes them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gaitformer.config.schema import Config
 from gaitformer.data.description import all_datasets, dataset_named, population
-from gaitformer.data.partitions import choose_split, shuffled, subjects_of
-from gaitformer.data.sequence import Label, subject_id
+from gaitformer.data.partitions import choose_split, shuffled, subject_ids, subjects_of
+from gaitformer.data.sequence import Label, people, subject_id
 from gaitformer.errors import InputError
 
 _SAMPLED_WALKS = 64
+UNSURE = (
+    "may have seen the test subjects: import its checkpoint with the --partition that it was trained with"
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,14 @@ class Stage:
     held_out: list[str]  # those among them that only chose the weights, in validation
     # If this stage's subjects only share their names with earlier ones: the keys of some of its walks
     namesakes_in: list[str]
+    # For imported weights without a list: "official" for the data set's official split, or else "unknown"
+    unlisted: str = ""
+
+    def trained(self, labels: list[Label]) -> frozenset[str]:
+        """Its subjects. Some official splits can only be told from the names in `labels`."""
+        if self.unlisted == "official" and (sides := dataset_named(self.dataset).split(set(people(labels)))):
+            return subject_ids(sides[0])
+        return frozenset(self.subjects)
 
     def could_be_in(self, dataset: str) -> bool:
         """Two benchmarks have different people, but own data could be a copy of anything."""
@@ -41,13 +52,23 @@ class Seen:
 
         `held_out` says whether those count who were only validated on.
         """
-        present, found = subjects_of(labels), set[str]()
+        found = set[str]()
+        for stage in self._stages_in(dataset, labels):
+            found |= stage.trained(labels) - set(() if held_out else stage.held_out)
+        return subjects_of(labels) & found
+
+    def is_unsure(self, dataset: str, labels: list[Label]) -> bool:
+        """Whether imported weights may have seen subjects of `labels` whom `among` cannot name."""
+        unknown = tuple(x for x in self._stages_in(dataset, labels) if x.unlisted == "unknown")
+        return bool(unknown) and not Seen(unknown).are_strangers(dataset, labels)
+
+    def _stages_in(self, dataset: str, labels: list[Label]) -> Iterator[Stage]:
+        """The stages whose subjects could be among those of `labels`."""
         for stage in reversed(self.stages):
             if stage.could_be_in(dataset):
-                found |= present & (set(stage.subjects) - set(() if held_out else stage.held_out))
+                yield stage
             if stage.namesakes_in and {label.key for label in labels} >= set(stage.namesakes_in):
                 break
-        return frozenset(found)
 
     def then(self, config: Config, labels: list[Label], other_people: bool = False) -> "Seen":
         """Add a stage that trains on `labels`. `other_people` says that they only share earlier names."""

@@ -43,7 +43,7 @@ class BatchEmbedder:
         self, model: GaitModel, sampling: Sampling, batch_size: int | None = None, precision: str = "fp32"
     ) -> None:
         self.embedder, self.sampling, self.precision = Embedder(model, DTYPES[precision]), sampling, precision
-        self.shape = model.embedding_shape
+        self.shape = model.retrieval_shape
         self._on_gpu = model.device.type == "cuda"
         self._batch_size = batch_size or (64 if self._on_gpu else 4)
         self._unchecked = (is_fused(model) and uses_triton(model.device)) or precision != "fp32"

@@ -6,7 +6,7 @@ from gaitformer import distributed
 from gaitformer.console import console, counting
 from gaitformer.data.description import dataset_named
 from gaitformer.data.partitions import Partition, choose_split, subjects_of
-from gaitformer.data.seen import names_of
+from gaitformer.data.seen import UNSURE, names_of
 from gaitformer.data.source import Data, load_sequences, open_dataset
 from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
@@ -66,6 +66,7 @@ def evaluate(
         }
         model = load(run, fused, device=str(where), **settings)
         with open_dataset(data, dataset, subject_level, prefer=model.config.split.dataset) as opened:
+            unsure = _is_unsure(opened, model.run, scoring)
             partition, described = _test_split(opened, model.run, scoring), opened.dataset
             unlabelled = {"probes": bool(scoring.submission or embeddings), "distractors": distractors}
             chosen = scoring.select(described, opened.labels, partition, data, **unlabelled)
@@ -78,12 +79,24 @@ def evaluate(
         if distributed.rank():
             return None
         labels, lengths = [x.label for x in sequences], [len(x.frames) for x in sequences]
-        tested = Embeddings(values, labels, str(model.sampling), model.weights, lengths, trained_on=[])
+        tested = Embeddings(
+            values, labels, str(model.sampling), model.weights, lengths, None if unsure else []
+        )
         if embeddings:
             write_embeddings(embeddings, tested)
         return scoring.report(
             described, tested, partition, where, {"step": model.run.step, "path": model.path}
         )
+
+
+def _is_unsure(data: Data, run: Run, scoring: Scoring) -> bool:
+    """Weights with unknown training subjects are scored only on the user's word of who is new to them."""
+    if scoring.other_people or not (run.seen and run.seen.is_unsure(data.dataset.name, data.labels)):
+        return False
+    if not (scoring.partition or scoring.subjects):
+        raise InputError(f"{run.folder} {UNSURE}, or give that file here. For new people, add --other-people")
+    console.print("The run does not record its training subjects, so the split that you gave is not checked.")
+    return True
 
 
 def _test_split(data: Data, run: Run, scoring: Scoring) -> Partition:
@@ -93,11 +106,13 @@ def _test_split(data: Data, run: Run, scoring: Scoring) -> Partition:
     is never altered, so it is refused if it tests a training subject.
     """
     dataset, labels, trained = data.dataset, data.labels, run.config.split
-    own = choose_split(dataset_named(trained.dataset), [], trained, None)
+    source = dataset_named(trained.dataset)
+    lacks_file = source.needs_partition and not (trained.partition or trained.train)  # after an import
+    own = None if lacks_file else choose_split(source, [], trained, None)
     seen = frozenset() if scoring.other_people or not run.seen else run.seen.among(dataset.name, labels)
     related = dataset.name == trained.dataset and not (scoring.other_people or scoring.partition)
     stored = data.partition if data.split_given else None
-    default = own if related and (subjects_of(labels) & own.test or scoring.subjects) else stored
+    default = own if own and related and (subjects_of(labels) & own.test or scoring.subjects) else stored
     partition = scoring.split(dataset, labels, default)
     if not (default or scoring.partition or scoring.subjects or dataset.has_official_split):
         partition = without_seen(seen, partition, labels)

@@ -279,6 +279,8 @@ class Recognizer:
         trees: dict[tuple[str, str], list[Label]] = {}
         for item in items:
             trees.setdefault((item.dataset, item.origin), []).append(item.label)
+        if any(record.is_unsure(tree[0], labels) for tree, labels in trees.items()):
+            return None
         seen = {tree: record.among(tree[0], labels) for tree, labels in trees.items()}
         return [subject_id(x.label.subject) in seen[x.dataset, x.origin] for x in items]
 

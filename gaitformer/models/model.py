@@ -1,10 +1,12 @@
 """Every gait model here: a backbone, pooling into body parts, a temporal module and a head."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map
@@ -85,7 +87,8 @@ class GaitModel(nn.Module):
         with stage("temporal"):
             tokens = self.aggregate(features)
         with stage("head"):
-            return self.head(tokens).flatten(1, 2)
+            embeddings = self.head(tokens).flatten(1, 2)
+            return _joined(embeddings) if self.config.metric == "cosine" and not self.training else embeddings
 
     def encode(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None) -> Steps:
         """The features of each body part at each step of time, [N, P, T, C]."""
@@ -159,6 +162,13 @@ class GaitModel(nn.Module):
     def temporal(self) -> nn.Module:
         """The temporal module. It is stored under its class's `key`: TPA is also `model.tpa`."""
         return getattr(self, self._temporal)
+
+    @property
+    def retrieval_shape(self) -> tuple[int, ...]:
+        """An embedding's shape in evaluation mode: `embedding_shape`, or one part for the cosine metric."""
+        return (
+            (1, math.prod(self.embedding_shape)) if self.config.metric == "cosine" else self.embedding_shape
+        )
 
     @property
     def reach(self) -> int | None:
@@ -264,6 +274,11 @@ def _expect(output: Any, ranks: tuple[int, ...], shape: str) -> Tensor:
 def _timing(steps: Steps, asked: set[str]) -> dict[str, Tensor | None]:
     timing = {"frame_numbers": steps.frame_numbers, "lengths": steps.lengths}
     return {name: x for name, x in timing.items() if name in asked}
+
+
+def _joined(embeddings: Tensor) -> Tensor:
+    """[N, P, D] -> unit vectors [N, 1, P D], whose squared distance is 2 - 2 x the parts' mean cosine."""
+    return F.normalize(embeddings, dim=2).flatten(1)[:, None] * embeddings.shape[1] ** -0.5
 
 
 def _peak(maps: Tensor, lengths: Tensor | None) -> Tensor:

@@ -22,8 +22,8 @@ from gaitformer.fusion.report import describe_path, has_fused_operations, left_a
 from gaitformer.models.model import GaitModel
 from gaitformer.outputs import lock_folder
 from gaitformer.profiling import stage, tracing
-from gaitformer.run_folder import LOGS, PARTITION, TEXT_LOG, TRACE, check_unused
-from gaitformer.runs import Run, partition_bytes
+from gaitformer.run_folder import LOGS, TEXT_LOG, TRACE, check_unused
+from gaitformer.runs import Run, check_partition_free
 from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
 from gaitformer.training.data import Validation, hold_out
@@ -133,11 +133,7 @@ def _claim(held: ExitStack, folder: Path, saved: Header | None, partition: Parti
     """Lock the folder until training ends, and make sure that no other job got there first."""
     if saved is None:
         check_unused(folder)
-        path = folder / PARTITION
-        if partition and path.exists() and path.read_bytes() != partition_bytes(partition):
-            raise InputError(
-                f"{path} is not this run's split, so it is not overwritten; choose another folder"
-            )
+        check_partition_free(folder, partition)
     folder.mkdir(parents=True, exist_ok=True)
     held.enter_context(lock_folder(folder))
     if saved is None:

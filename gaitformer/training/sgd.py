@@ -1,4 +1,4 @@
-"""SGD and the stepped schedule, with which GaitBase and DeepGaitV2 are trained."""
+"""The optimisers and the stepped schedule of OpenGait's recipes."""
 
 from collections.abc import Sequence
 
@@ -12,17 +12,35 @@ from gaitformer.registry import register
 
 @register("optimizer", "sgd")
 def sgd(
-    params: list[nn.Parameter], lr: float, momentum: float = 0.9, weight_decay: float = 5e-4
+    params: list[nn.Parameter],
+    lr: float,
+    momentum: float = 0.9,
+    weight_decay: float = 5e-4,
+    nesterov: bool = False,
 ) -> torch.optim.SGD:
     """Stochastic gradient descent with momentum.
 
     Args:
         momentum: Momentum of SGD.
         weight_decay: Weight decay of every parameter, norms included.
+        nesterov: Use Nesterov's momentum.
     """
     require(locals(), "optimizer.", "weight_decay", 0)
     require(locals(), "optimizer.", "momentum", 0, 1)
-    return torch.optim.SGD(params, lr=lr, momentum=momentum, weight_decay=weight_decay)
+    return torch.optim.SGD(
+        params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov and momentum > 0
+    )
+
+
+@register("optimizer", "adam")
+def adam(params: list[nn.Parameter], lr: float, weight_decay: float = 0.0) -> torch.optim.Adam:
+    """Adam.
+
+    Args:
+        weight_decay: Weight decay of every parameter, added to its gradient.
+    """
+    require(locals(), "optimizer.", "weight_decay", 0)
+    return torch.optim.Adam(params, lr, weight_decay=weight_decay, fused=True)
 
 
 @register("schedule", "stepped")

@@ -9,7 +9,7 @@ from gaitformer.config.schema import Config
 from gaitformer.config.settings import differences
 from gaitformer.console import console
 from gaitformer.data.partitions import Partition
-from gaitformer.data.seen import Seen
+from gaitformer.data.seen import UNSURE, Seen
 from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.models.model import GaitModel
@@ -65,6 +65,8 @@ def seen_after(
     dataset = config.split.dataset
     other_people = other_people or first.seen.are_strangers(dataset, labels)
     tested = partition.test if partition and not other_people else frozenset()
+    if (tested or config.validation.subjects) and not other_people and first.seen.is_unsure(dataset, labels):
+        raise InputError(f"{run} {UNSURE}, or add --other-people if these subjects are new to it")
     if shared := tested & first.seen.among(dataset, labels + [Label(name, "", "") for name in tested]):
         raise InputError(
             f"{run} was trained on {len(shared)} of this run's test subjects, such as {min(shared)}. "

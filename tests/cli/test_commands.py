@@ -180,7 +180,7 @@ def test_every_help_has_an_example_that_parses():
         return [parser, *(x for child in nested for x in parsers(child))]
 
     top = build_parser()
-    assert len(parsers(top)) == 18
+    assert len(parsers(top)) == 19
     for parser in parsers(top):
         examples = re.findall(
             r"^  gaitformer (.+)$", parser.format_help().partition("example:")[2], re.MULTILINE

@@ -97,7 +97,5 @@ class ResidualEncoder(nn.Module):
 class XavierNeckHead(NeckHead):
     """GaitBase's: the head `neck`, with the small first weights that its recipe for SGD starts from."""
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        nn.init.xavier_uniform_(self.projection)
-        nn.init.xavier_uniform_(self.classifier.detach().mT)
+    def __init__(self, xavier_head: bool = True, **settings: Any) -> None:
+        super().__init__(xavier_head=xavier_head, **settings)

@@ -61,16 +61,22 @@ class GlobalLocalEncoder(nn.Module):
         stages: Widths of the convolutions. Frames merge after the first stage, and pools follow the others.
         stem_stride: Stride of the first convolution.
         local_bands: The bands of the local convolutions in each stage after the first.
+        repeat_whole: Repeat a clip of 2 frames to 4, as OpenGait does, and not to 3.
     """
 
     time_stride, max_before_bands, essential = 3, True, ("local_bands",)
 
     def __init__(
-        self, stages: Widths = PAPER_STAGES, stem_stride: int = 1, local_bands: Sequence[int] = ()
+        self,
+        stages: Widths = PAPER_STAGES,
+        stem_stride: int = 1,
+        local_bands: Sequence[int] = (),
+        repeat_whole: bool = False,
     ) -> None:
         super().__init__()
         check_stages(stages, stem_stride, least=2)
         self.reach: int | None = sum(map(len, stages))  # no layer looks further than a step
+        self.repeat_whole = repeat_whole
         self.stem, self.stages, channels = nn.ModuleList(), nn.ModuleList(), 1
         for index, width in enumerate(stages[0]):
             self.stem.append(clip_conv(channels, width, stride=1 if index else stem_stride))
@@ -88,12 +94,12 @@ class GlobalLocalEncoder(nn.Module):
 
     def forward(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None) -> Steps:
         """[N, T, 64, 44] -> maps [N, T // 3, C, H, W]. Padding is zero before every layer."""
-        frames, middle_numbers, lengths = self._tile(frames, frame_numbers, lengths)
+        frames, middle_numbers, tiled = self._tile(frames, frame_numbers, lengths)
         maps = frames[..., None].movedim(4, 1)
         for conv in self.stem:
-            maps = F.leaky_relu_(conv(fill_padding(maps, lengths)), SLOPE)
+            maps = F.leaky_relu_(conv(fill_padding(maps, tiled)), SLOPE)
         maps = F.leaky_relu_(self.merge(maps), SLOPE)
-        steps = None if lengths is None else lengths // self.time_stride
+        steps = None if lengths is None else lengths.clamp(min=self.time_stride) // self.time_stride
         for index, stage in enumerate(self.stages):
             maps = _halve(maps) if index else maps
             for layer in stage.children():
@@ -103,11 +109,14 @@ class GlobalLocalEncoder(nn.Module):
     def _tile(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None) -> Steps:
         """Repeat a clip of under 3 frames. Each step gets its middle frame's number."""
         (clips, count), stride = frames.shape[:2], self.time_stride
-        index = torch.arange(max(count, stride), device=frames.device).expand(clips, -1)
-        index = index % (torch.full_like(index[:, 0], count) if lengths is None else lengths)[:, None]
+        index = torch.arange(max(count, stride + self.repeat_whole), device=frames.device).expand(clips, -1)
+        own = torch.full_like(index[:, 0], count) if lengths is None else lengths
+        index = index % own[:, None]
         middles = torch.arange(index.shape[1] // stride, device=frames.device) * stride + 1
         tiled = frames[torch.arange(clips, device=frames.device)[:, None], index]
         numbers = frame_numbers.gather(1, index)[:, middles]
+        if self.repeat_whole:
+            return Steps(tiled, numbers, own * ((stride + own - 1) // own))
         return Steps(tiled, numbers, None if lengths is None else lengths.clamp(min=stride))
 
     def pooling(self, bands: Sequence[int]) -> nn.Module:

@@ -1,0 +1,1 @@
+"""Turns a checkpoint of OpenGait into a run."""
