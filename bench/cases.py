@@ -16,18 +16,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import gait_kernels
+from gait_kernels import Conv
+from gait_kernels.arcface.reference import arcface_loss
 from gait_kernels.decomposition.reference import decompose
 from gait_kernels.horizontal_pool.reference import pool_bands
-from gait_kernels.maps import to_maps
+from gait_kernels.maps import to_maps, to_pixels
+from gait_kernels.max_pool.reference import pooled_size
 from gait_kernels.norm_activation.reference import norm_activate
+from gait_kernels.norm_add.reference import norm_add_activate
 from gait_kernels.position_add.reference import add_position
+from gait_kernels.stem.reference import stem_activate
 from gait_kernels.two_streams.reference import open_streams
 from gaitformer import TPA, Embedder, fuse
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.config.schema import BatchConfig, Config, LossConfig, OptimizerConfig
 from gaitformer.devices import DTYPES, autocast
+from gaitformer.errors import CannotCapture
 from gaitformer.fusion.agreement import Results, off_the_grid, tied_maps
 from gaitformer.models.model import GaitModel
+from gaitformer.training.replay import Replayer
 from gaitformer.training.step import Batch, Stepper
 
 LEARNING_RATE = 1e-5
@@ -227,12 +234,12 @@ def _maps_and_norm(setup: Setup, shape: tuple[int, int, int]) -> tuple[Tensor, A
     return maps.to(setup.dtype), setup.place(off_the_grid(maps))
 
 
-def norm_activation(setup: Setup, contender: Contender) -> Work:
-    """Batch norm, LeakyReLU and the 2x2 max pool, at the end of the backbone's first stage."""
+def norm_activation(setup: Setup, contender: Contender, pool: int = 2) -> Work:
+    """Batch norm, LeakyReLU and a max pool, at the end of the backbone's first stage."""
     channels, height, width = setup.size.first_maps
     maps, norm = _maps_and_norm(setup, (channels, height, width))
-    forward = partial(_operation(contender, norm_activate, gait_kernels.norm_activate), maps, norm, True)
-    grad = to_maps(setup.random(len(maps), height // 2, width // 2, channels))
+    forward = partial(_operation(contender, norm_activate, gait_kernels.norm_activate), maps, norm, pool)
+    grad = to_maps(setup.random(len(maps), *pooled_size((height, width), pool), channels))
     return _forward_backward(forward, [grad], maps=[maps], norm=norm.parameters())
 
 
@@ -241,6 +248,39 @@ def horizontal_pool(setup: Setup, contender: Contender) -> Work:
     function = _operation(contender, pool_bands, gait_kernels.pool_bands)
     forward = partial(function, maps, setup.frames, setup.size.bands, norm)
     return _forward_backward(forward, [setup.features()], maps=[maps], norm=norm.parameters())
+
+
+def stem(setup: Setup, contender: Contender, pool: int = 1) -> Work:
+    """The first 5x5 convolution with its norm and LeakyReLU. Its weights keep the maps off the kink."""
+    channels, height, width = setup.size.first_maps
+    frames = (tied_maps(setup.clips * setup.frames, 1, height, width, setup.device) > 1).to(setup.dtype)
+    first = Conv(tied_maps(channels, 1, 5, 5, setup.device).sign().div(4).to(setup.weight_dtype), padding=2)
+    norm = setup.place(off_the_grid(first.apply(frames[:64].float())))
+    function = _operation(contender, stem_activate, gait_kernels.stem_activate)
+    grad = to_maps(setup.random(len(frames), *pooled_size((height, width), pool), channels))
+    leaves = {"convolution": [first.weight], "norm": norm.parameters()}
+    return _forward_backward(lambda: function(frames, first, norm, pool, None, 0.01)[0], [grad], **leaves)
+
+
+def residual(setup: Setup, contender: Contender) -> Work:
+    """The end of a residual block: batch norm, the shortcut and ReLU."""
+    maps, norm = _maps_and_norm(setup, setup.size.last_maps)
+    shortcut, grad = maps.flip(0), to_maps(setup.random(*to_pixels(maps).shape))
+    function = _operation(contender, norm_add_activate, gait_kernels.norm_add_activate)
+    forward = partial(function, maps, norm, shortcut, None, 0.0)
+    return _forward_backward(forward, [grad], maps=[maps], shortcut=[shortcut], norm=norm.parameters())
+
+
+def arcface(setup: Setup, contender: Contender) -> Work:
+    parts, width, classes = sum(setup.size.bands), setup.size.last_maps[0], setup.size.config.model.classes
+    shapes = (setup.clips, parts, width), (parts, classes, width)
+    features, classifier = (setup.random(*shape).to(setup.weight_dtype) for shape in shapes)
+    labels = torch.arange(setup.clips, device=setup.device) % classes
+    function = _operation(
+        contender, arcface_loss, partial(gait_kernels.arcface_loss, half=setup.dtype.itemsize == 2)
+    )
+    forward = partial(function, features, classifier, labels, 32.0, 0.3, 0.1)
+    return _forward_backward(forward, [features.new_ones(())], features=[features], classifier=[classifier])
 
 
 def tpa(setup: Setup, contender: Contender) -> Work:
@@ -291,6 +331,26 @@ def training_step(setup: Setup, contender: Contender) -> Work:
         return {"the loss": loss, "the gradient of the weights": gradient}
 
     return Work(run, results)
+
+
+def replayed_step(setup: Setup, contender: Contender) -> Work:
+    """On a GPU, the fused step is replayed as a CUDA graph, as in training. So is the compiled model."""
+    on_gpu, said = setup.device.type == "cuda", list[str]()
+    if on_gpu and contender.transform:
+        contender = contender._replace(transform=partial(contender.transform, mode="reduce-overhead"))
+    stepper, batch = stepper_and_batch(setup, contender)
+    replayer = Replayer(stepper, said.append)
+
+    def run() -> None:
+        replayer.step(batch, LEARNING_RATE)
+        for _ in range(100):  # the first call takes the steps after which the graph is checked
+            if said or not (contender.fused and on_gpu):
+                break
+            replayer.step(batch, LEARNING_RATE)
+        if contender.fused and on_gpu and not replayer.replays:
+            raise CannotCapture(said[0] if said else "no step changed the weights")
+
+    return Work(run, lambda: {"the loss": stepper.step(batch, 0.0)["loss"].clone()})
 
 
 def embedding(setup: Setup, contender: Contender) -> Work:
@@ -350,6 +410,10 @@ MODEL_CASES = {
     "one_clip": Case(
         "Embedding one clip", embedding, changes={"clips": 1}, targets={"reference": 5, "compiled": 1}
     ),
+    "replayed_step": Case("Training step as a graph", replayed_step, heavy=True, tolerance=1e-3),
+    "replayed_small_step": Case(
+        "Training step as a graph, 8 clips", replayed_step, changes={"clips": 8}, tolerance=1e-3
+    ),
 }
 RESIDUAL_CASES = {
     f"{title.lower()}_{name}": Case(
@@ -369,6 +433,11 @@ RESIDUAL_CASES = {
 OPERATION_CASES = {
     "two_streams": Case("Both streams", two_streams, _WITH_ALGEBRA),
     "norm_activation": Case("Norm, activation, pool", norm_activation, heavy=True),
+    "wide_pool": Case("Norm, activation, 3x3 pool", partial(norm_activation, pool=3), heavy=True),
+    "stem": Case("Stem", stem, heavy=True),
+    "pooled_stem": Case("Stem with a 3x3 pool", partial(stem, pool=3), heavy=True),
+    "residual": Case("Norm, shortcut, activation", residual, heavy=True),
+    "arcface": Case("ArcFace", arcface),
     "horizontal_pool": Case("Horizontal pooling", horizontal_pool, heavy=True),
     "position_add": Case("Position add", position_add),
     "decomposition": Case("Decomposition", decomposition),

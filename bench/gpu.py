@@ -120,8 +120,8 @@ def run_tests(title: str, arguments: list[str], visit: Visit, processes: int | N
 
 
 def bare_tests() -> list[str]:
-    """The kernel tests that need no package but pytest, and little of the card's memory."""
-    files = sorted((ROOT / "tests/kernels").glob("test_*.py"))
+    """The kernels' and the graph's tests that need no package but pytest, and little of the card's memory."""
+    files = [ROOT / "tests/training/test_replay.py", *sorted((ROOT / "tests/kernels").glob("test_*.py"))]
     bare = [str(path.relative_to(ROOT)) for path in files if "hypothesis" not in path.read_text("utf-8")]
     return [path for path in bare if path not in (_LARGE_TESTS, "tests/kernels/test_compiler.py")]
 

@@ -25,6 +25,10 @@ class Disagreement(GaitFormerError):
     """A faster way to compute something does not give the plain way's result."""
 
 
+class CannotCapture(GaitFormerError):
+    """Some work cannot be recorded as a CUDA graph. The message is the reason, to follow "since"."""
+
+
 class TrainingError(GaitFormerError, RuntimeError):
     """Training cannot give a right result, and has stopped."""
 

@@ -1,16 +1,25 @@
 """The checks that a fast way to compute something gives the plain way's result."""
 
+import math
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import gait_kernels
+from gait_kernels import Conv
+from gait_kernels.arcface.reference import arcface_loss
 from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.maps import to_maps
+from gait_kernels.horizontal_pool.reference import pool_bands
+from gait_kernels.maps import to_maps, to_pixels
+from gait_kernels.norm_activation.reference import norm_activate_both
+from gait_kernels.norm_add.reference import norm_add_activate
+from gait_kernels.stem.reference import stem_activate
 from gaitformer.devices import autocast
 from gaitformer.errors import Disagreement
 from gaitformer.fusion import tpa
@@ -23,6 +32,13 @@ from gaitformer.models.temporal.tpa import TPA
 _ERROR_RATIO = 4
 ERROR_FLOORS = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 MAX_ERRORS = {"fp32": 1e-3, "fp16": 2**-7, "bf16": 2**-4}  # relative to the embeddings in fp32
+
+_REFERENCES = SimpleNamespace(
+    stem_activate=stem_activate,
+    norm_activate_both=norm_activate_both,
+    norm_add_activate=norm_add_activate,
+    pool_bands=pool_bands,
+)
 
 Results = dict[str, Tensor]
 
@@ -64,25 +80,31 @@ def tied_maps(frames: int, channels: int, height: int, width: int, device: torch
 
 
 @torch.no_grad()
-def off_the_grid(maps: Tensor) -> BatchNorm:
-    """A norm for `tied_maps` whose output is 0 at an input of 1/8, between two of their values."""
+def off_the_grid(maps: Tensor, zero_at: float = 1 / 8) -> BatchNorm:
+    """A norm for `tied_maps` that gives odd multiples of x - `zero_at`, which by default are never 0."""
     norm = BatchNorm(maps.shape[1], device=maps.device)
-    variance, mean = torch.var_mean(maps[:64].double(), dim=(0, 2, 3), correction=0)
-    norm.weight.copy_(torch.linspace(0.5, 1.5, maps.shape[1]))[::3].neg_()
-    norm.bias.copy_(norm.weight * (mean - 1 / 8) / (variance + norm.eps).sqrt())
+    variance, mean = torch.var_mean(maps[:64].double().transpose(0, 1).flatten(1), dim=1, correction=0)
+    scale = torch.tensor([-1, 1, 3], device=maps.device).repeat(len(mean))[: len(mean)]
+    norm.weight.copy_(scale * (variance + norm.eps).sqrt())
+    norm.bias.copy_(scale * (mean - zero_at))
     return norm
 
 
-def check_paths_agree(model: GaitModel, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype) -> float:
+def check_paths_agree(
+    model: GaitModel, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype, arcface: bool = False
+) -> float:
     """Compare each fused operation of a training step with its reference, on this device and in `dtype`.
 
     Each is checked on its own, since the rounding of the others would hide an error. `model` is unchanged.
+    With `arcface`, that loss is checked too.
     """
     with autocast(frames.device, dtype):
         chains = [chain for chain in chains_run(model, frames, frame_numbers) if not chain.conv]
     names = {module: name for name, module in model.named_modules()}
     try:
         errors = [_check_chain(names[x.norm.module] if x.norm else "the pooling", x) for x in chains]
+        if arcface and (classifier := getattr(model.head, "classifier", None)) is not None:
+            errors.append(_check_arcface(classifier, dtype))
         return max([0.0, *errors, *_check_tpa(model, frames, frame_numbers, dtype)])
     except Disagreement as error:
         raise Disagreement(
@@ -90,27 +112,76 @@ def check_paths_agree(model: GaitModel, frames: Tensor, frame_numbers: Tensor, d
         ) from None
 
 
+def _tied_like(chain: Chain, zero_at: float, shift: int = 0) -> Chain:
+    """The same layers on two items of `tied_maps`, with weights that keep every value on their grid."""
+    (_, channels, *size), device = chain.source.shape, chain.source.device
+    rows = tied_maps(2, channels, math.prod(size[:-1]), size[-1], device).roll(shift, dims=3)
+    source, stem = to_maps(to_pixels(rows).contiguous().view(2, *size, channels)), chain.stem
+    if stem:
+        weight = tied_maps(1, 1, 1, stem.weight.numel(), device).sign().view(stem.weight.shape) / 4
+        source, stem = (source > 1).float(), stem._replace(weight=weight, bias=None)
+    norm = chain.norm and Norm(off_the_grid(stem.apply(source) if stem else source, zero_at))
+    other = chain.shortcut and replace(
+        chain.shortcut, stem=None, conv=None, source=chain.source.new_empty(chain.shape)
+    )
+    return replace(chain, source=source, stem=stem, norm=norm, shortcut=other and _tied_like(other, 0, 1))
+
+
 def _check_chain(name: str, chain: Chain) -> float:
-    if chain.slope is None and not chain.bands:  # a norm alone runs its reference
+    if chain.is_lone_norm and not chain.bands:
         return 0.0
-    _, channels, height, width = chain.source.shape
-    maps = tied_maps(2, channels, height, width, chain.source.device)
-    norm = off_the_grid(maps)
+    tied = replace(_tied_like(chain, 1 / 8), bands=chain.bands and (2, chain.bands[1]))
 
-    def probe(dtype: torch.dtype, fused: bool = False) -> Results:
-        wide = torch.promote_types(dtype, torch.float32)
-        source, own = maps.to(dtype, copy=True).requires_grad_(), deepcopy(norm).to(wide)
-        conv = (
-            None if chain.next_conv is None else chain.next_conv.detach().to(chain.dtype).to(wide, copy=True)
+    def probe(dtype: torch.dtype, operations: Any) -> Results:
+        wide, leaves = torch.promote_types(dtype, torch.float32), []
+
+        def leaf(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            leaves.append(tensor.detach().to(chain.dtype).to(dtype, copy=True).requires_grad_())
+            return leaves[-1]
+
+        def fresh_conv(conv: Conv | None) -> Conv | None:
+            return conv and conv._replace(weight=leaf(conv.weight, wide), bias=None)
+
+        def fresh(part: Chain) -> Chain:
+            source, stem = (
+                part.source.to(dtype) if part.stem else leaf(part.source, dtype),
+                fresh_conv(part.stem),
+            )
+            norm = part.norm and Norm(deepcopy(part.norm.module).to(wide))
+            leaves.extend([norm.weight, norm.bias] if norm else [])
+            layers: dict[str, Any] = {"stem": stem, "next_conv": fresh_conv(part.next_conv)}
+            return replace(
+                part, source=source, norm=norm, shortcut=part.shortcut and fresh(part.shortcut), **layers
+            )
+
+        copy = fresh(tied)
+        results = _output_and_gradients(name, copy.compute(operations)[1], leaves[0], leaves[1:])
+        if copy.norm:
+            results[f"{name}'s running statistics"] = torch.cat(
+                [copy.norm.running_mean, copy.norm.running_var]
+            )
+        return results
+
+    got, baseline = probe(chain.dtype, gait_kernels), probe(chain.dtype, _REFERENCES)
+    return compare(got, baseline, probe(torch.float64, _REFERENCES), ERROR_FLOORS.get(chain.dtype, 1e-9))
+
+
+def _check_arcface(classifier: Tensor, dtype: torch.dtype) -> float:
+    """On one part's classes, with features that lie near their own."""
+    classes, device = classifier[:1].detach(), classifier.device
+    labels = torch.arange(8, device=device) * 37 % classes.shape[1]
+    features = classes[0, labels, None] + classes[0, labels - 1, None].flip(2)
+
+    def probe(loss: Callable[..., Tensor], dtype: torch.dtype) -> Results:
+        inputs, weights = (x.to(dtype, copy=True).requires_grad_() for x in (features, classes))
+        return _output_and_gradients(
+            "ArcFace", loss(inputs, weights, labels, 2.0, 0.3, 0.1), inputs, [weights]
         )
-        weights = [*own.parameters()] * bool(chain.norm) + ([] if conv is None else [conv.requires_grad_()])
-        bands = chain.bands and (2, chain.bands[1])
-        copy = replace(chain, source=source, norm=chain.norm and Norm(own), next_conv=conv, bands=bands)
-        results = _output_and_gradients(name, copy.run() if fused else copy.apply(source), source, weights)
-        return results | {f"{name}'s running statistics": torch.cat([*own.buffers()][:2])}
 
-    dtype = chain.dtype
-    return compare(probe(dtype, True), probe(dtype), probe(torch.float64), ERROR_FLOORS.get(dtype, 1e-9))
+    got = probe(partial(gait_kernels.arcface_loss, half=dtype.itemsize == 2), classes.dtype)
+    return compare(
+        got, probe(arcface_loss, classes.dtype), probe(arcface_loss, torch.float64), ERROR_FLOORS[dtype]
+    )
 
 
 def _check_tpa(

@@ -1,26 +1,29 @@
-"""The patterns of `fuse` on feature maps.
+"""The patterns of `fuse` on feature maps, 2D or 3D.
 
 As a model runs, its layers are not computed one by one but noted in a Chain:
 
-    [convolution] -> batch norm -> [ReLU or LeakyReLU] -> [2x2 max pool] -> [next convolution | bands]
+    [convolution] -> batch norm -> [ReLU or LeakyReLU] -> [max pool] -> [next convolution | bands]
+    [convolution] -> batch norm -> add a shortcut, which may have its own norm -> [ReLU or LeakyReLU]
 
-When a layer comes that does not fit, the chain runs as one operation of gait_kernels.
+When a layer comes that does not fit, the chain runs as one operation of gait_kernels. The leading convolution
+is part of the chain if the norm can be folded into it for inference, or if it is the network's stem.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
+from torch.nn.utils.parametrize import is_parametrized
 
 import gait_kernels
+from gait_kernels import Conv
 from gait_kernels.batch_norm.reference import BatchNorm, batch_norm
 from gait_kernels.folded import fold_layer
-from gait_kernels.horizontal_pool.reference import pool_bands
-from gait_kernels.norm_activation.reference import norm_activate
+from gait_kernels.max_pool import reference as pooling
 from gaitformer.fusion.layers import forward_of, remembered
 from gaitformer.models.layers import check_bands, compute_dtype
 
@@ -50,29 +53,30 @@ class Norm:
         return again
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Chain:
-    """`source` [F, C, H, W], and the layers that are still to be applied to it."""
+    """`source` [F, C, H, W] or [N, C, T, H, W], and the layers that are still to be applied to it.
+
+    A chain's layers never change: a rule makes a longer copy.
+    """
 
     source: Tensor
     channels_last: bool  # the layout that the plain layers would give; a user's `view` may rely on it
-    conv: Any = None  # only where no gradient is wanted, so that the norm can fold into it
+    conv: Any = None  # a module, only where no gradient is wanted, so that the norm can fold into it
+    stem: Conv | None = None  # otherwise, a first convolution whose output need not be stored
     norm: Norm | None = None
+    shortcut: "Chain | None" = None  # it ends at its norm, if it has one
     slope: float | None = None  # of the activation; 0 is ReLU
-    pool: bool = False
-    next_conv: Tensor | None = None
+    pool: int = 1  # the side of the max pool's window
+    next_conv: Conv | None = None
     bands: tuple[int, Sequence[int]] | None = None  # the frames of a clip, and the numbers of bands
+    result = cast(Tensor | None, None)  # kept for a second reader. It is no field, so copies start without
 
     @property
     def shape(self) -> torch.Size:
-        frames, channels, *size = self.source.shape
-        if conv := self.conv:
-            axes = zip(size, conv.padding, conv.dilation, conv.weight.shape[2:], conv.stride, strict=True)
-            channels, size = (
-                len(conv.weight),
-                [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, p, d, k, s in axes],
-            )
-        return torch.Size([frames, channels, *(n // (2 if self.pool else 1) for n in size)])
+        first = _as_conv(self.conv) if self.conv else self.stem
+        frames, channels, *size = first.output_shape(self.source.shape) if first else self.source.shape
+        return torch.Size([frames, channels, *pooling.pooled_size(size, self.pool)])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,53 +86,97 @@ class Chain:
     def description(self) -> str:
         steps = {
             "folded convolution": self.conv,
+            "stem convolution": self.stem,
             "batch norm": self.norm,
+            "shortcut": self.shortcut,
             "LeakyReLU" if self.slope else "ReLU": self.slope is not None,
-            "max pool": self.pool,
-            "next convolution": self.next_conv is not None,
+            "max pool": self.pool > 1,
+            "next convolution": self.next_conv,
             "bands": self.bands,
         }
         return " + ".join(name for name, present in steps.items() if present)
 
+    @property
+    def is_lone_norm(self) -> bool:
+        """Whether it is a norm and nothing else, which PyTorch runs."""
+        return self.norm is not None and all(
+            x is None for x in (self.slope, self.conv, self.stem, self.shortcut)
+        )
+
+    def tensors(self) -> list[Tensor]:
+        """Those that the result's gradient may reach."""
+        weights = [x for layer in (self.stem, self.norm) if layer for x in (layer.weight, layer.bias)]
+        own = [self.source, *(x for x in weights if x is not None)]
+        return own + self.shortcut.tensors() if self.shortcut else own
+
+    def again(self, tensors: Iterator[Tensor]) -> "Chain":
+        """The same layers on other `tensors`, given in that order. The batch is not counted again."""
+        copy = replace(self, source=next(tensors))
+        if self.stem:
+            weight, bias = next(tensors), None if self.stem.bias is None else next(tensors)
+            copy.stem = self.stem._replace(weight=weight, bias=bias)
+        if self.norm:
+            copy.norm = Norm(self.norm)
+            copy.norm.module = self.norm.module
+            copy.norm.has_run, copy.norm.weight, copy.norm.bias = True, next(tensors), next(tensors)
+        copy.shortcut = self.shortcut and self.shortcut.again(tensors)
+        return copy
+
     def value(self) -> Tensor:
         """What the plain layers give."""
-        if self.norm and self.slope is None and not self.conv:  # PyTorch runs it
-            return self.run()
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return self.run().contiguous(memory_format=layout)
+        maps = self.run()
+        if self.is_lone_norm or (maps.ndim == 5 and not gait_kernels.uses_triton(maps.device)):
+            return maps  # PyTorch chose the layout
+        return maps.contiguous(memory_format=_layout(maps, self.channels_last))
 
     def run(self) -> Tensor:
         """The same, in whatever layout is quickest."""
+        if self.result is None:
+            self.result = self.compute()[1]
+        return self.result
+
+    def compute(self, operations: Any = gait_kernels) -> tuple[Tensor, Tensor]:
+        """The result before `next_conv`, and after it. `operations` may hold the references instead."""
         if not (self.norm or self.bands):
-            return nn.Conv2d.forward(self.conv, self.source) if self.conv else self.source
+            maps = nn.Conv2d.forward(self.conv, self.source) if self.conv else self._norm_input()
+            return maps, maps
         for watcher in watchers:
             watcher(self)
+        slope = 1.0 if self.slope is None else self.slope
         if self.conv:
-            return self._folded()
-        maps = self.source
-        if (self.slope is not None or self.bands) and gait_kernels.uses_triton(maps.device):
-            maps = maps.contiguous(memory_format=torch.channels_last)
-        return self.apply(maps, gait_kernels.norm_activate, gait_kernels.pool_bands)
-
-    def apply(self, maps: Tensor, activate: Any = norm_activate, pool: Any = pool_bands) -> Tensor:
-        """The layers from the norm on, by the given operations: by default, their references."""
+            maps = self._folded(slope)
+            return maps, maps
         norm = self.norm and self.norm.once()
         if self.bands:
-            return pool(maps, *self.bands, norm, slope=self.slope or 0.0)
-        if self.slope is None:
-            return batch_norm(maps, norm)
-        return activate(maps, norm, self.pool, self.next_conv, slope=self.slope)
+            maps = operations.pool_bands(self._norm_input(), *self.bands, norm, slope)
+        elif other := self.shortcut:
+            own_norm = other.norm.once() if other.norm and not other.conv else None
+            shortcut = other._norm_input() if own_norm else other.run()
+            maps = operations.norm_add_activate(self._norm_input(), norm, shortcut, own_norm, slope)
+        elif self.stem:
+            return operations.stem_activate(self.source, self.stem, norm, self.pool, self.next_conv, slope)
+        elif self.slope is not None:
+            return operations.norm_activate_both(self.source, norm, self.pool, self.next_conv, slope)
+        else:
+            maps = batch_norm(self.source, norm)
+        return maps, maps
 
-    def _folded(self) -> Tensor:
+    def _norm_input(self) -> Tensor:
+        return self.stem.apply(self.source) if self.stem else self.source
+
+    def _folded(self, slope: float) -> Tensor:
         maps, conv, norm = self.source.to(self.dtype), self.conv, self.norm
         assert norm is not None
         key = norm.module, maps.dtype, maps.device, *maps.shape[2:]
         layer = remembered(conv, key, lambda: fold_layer(conv, norm, maps.shape[2:], maps.dtype))
+        if self.shortcut:
+            return layer.add_activate(maps, self.shortcut.run(), slope)
         if self.slope is None:
             return layer.convolve(maps)
         if self.bands:
-            return layer.pool_bands(maps, self.slope, *self.bands)
-        return layer.activate(maps, self.slope, self.pool)
+            return layer.pool_bands(maps, slope, *self.bands)
+        maps = layer.activate(maps, slope, self.pool == 2)
+        return pooling.max_pool(maps, 3) if self.pool == 3 else maps
 
 
 def value(x: Any) -> Any:
@@ -139,7 +187,7 @@ def begin(x: Any) -> Chain | None:
     """A chain with no layers yet, if `x` is feature maps that the kernels take."""
     if isinstance(x, Chain):
         return x
-    if not (isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point() and 0 not in x.shape[1:]):
+    if not (isinstance(x, Tensor) and x.ndim in (4, 5) and x.is_floating_point() and 0 not in x.shape[1:]):
         return None
     if x.dtype == torch.float64 and gait_kernels.uses_triton(x.device):
         return None
@@ -147,7 +195,17 @@ def begin(x: Any) -> Chain | None:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    return tensor.stride(1) == 1 and tensor.shape[2] * tensor.shape[3] > 1
+    return tensor.stride(1) == 1 and any(size > 1 for size in tensor.shape[2:])
+
+
+def _layout(maps: Tensor, channels_last: bool) -> torch.memory_format:
+    if not channels_last:
+        return torch.contiguous_format
+    return torch.channels_last if maps.ndim == 4 else torch.channels_last_3d
+
+
+def _as_conv(layer: Any) -> Conv:
+    return Conv(layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def _wants_gradient(*tensors: Tensor | None) -> bool:
@@ -161,22 +219,29 @@ def _finished(chain: Chain) -> Chain:
 # Each rule gives the chain with one more layer, or None if that layer must run on its own.
 
 
-def _convolve(chain: Chain, conv: Any) -> Chain | None:
-    weight = conv.weight
-    usual = conv.padding_mode == "zeros" and type(conv)._conv_forward is nn.Conv2d._conv_forward
-    if not usual or isinstance(conv.padding, str) or weight.shape[1] * conv.groups != chain.shape[1]:
+def _convolve(chain: Chain, layer: Any) -> Chain | None:
+    usual = type(layer)._conv_forward in (nn.Conv2d._conv_forward, nn.Conv3d._conv_forward)
+    if not usual or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+        return None
+    if layer.training and is_parametrized(layer):  # reading its weight may have effects, as spectral norm's
+        return None
+    conv, shape = _as_conv(layer), chain.shape
+    weight, dtype = conv.weight, compute_dtype(conv.weight)
+    if weight.ndim != len(shape) or weight.shape[1] * conv.groups != shape[1]:
         return None
     layout = chain.channels_last or _is_channels_last(weight)
-    if not _wants_gradient(chain.source, weight, conv.bias, chain.norm.weight if chain.norm else None):
-        return Chain(chain.run(), layout, conv)
-    size = weight.shape[2]
-    keeps_size = (conv.stride, conv.dilation, conv.padding) == ((1, 1), (1, 1), (size // 2, size // 2))
-    simple = conv.bias is None and conv.groups == 1 and size == weight.shape[3] and size % 2 == 1
-    follows = chain.slope is not None and not chain.conv and compute_dtype(weight) == chain.dtype
+    if weight.ndim == 4 and not _wants_gradient(*chain.tensors(), weight, conv.bias):
+        return Chain(chain.run(), layout, layer)
+    if not (chain.norm or chain.conv or chain.stem):
+        takes = gait_kernels.is_stem(chain.source, conv) and compute_dtype(chain.source) == dtype
+        return Chain(chain.source.to(dtype), layout, stem=conv) if takes else None
+    if dtype != chain.dtype:
+        return None
+    if chain.slope is None or chain.conv or chain.shortcut or chain.result is not None:
+        return Chain(conv.apply(chain.run()), layout)
     # Within the chain's operation, the convolution's input is not saved for the backward, but computed again.
-    return (
-        Chain(replace(chain, next_conv=weight).run(), layout) if keeps_size and simple and follows else None
-    )
+    chain.result, convolved = replace(chain, next_conv=conv).compute()
+    return Chain(convolved, layout)
 
 
 def is_usual_norm(module: Any) -> bool:
@@ -190,8 +255,24 @@ def is_usual_norm(module: Any) -> bool:
 def _normalize(chain: Chain, module: Any) -> Chain | None:
     if not is_usual_norm(module) or len(module.weight) != chain.shape[1]:
         return None
-    folds = not (chain.norm or module.training or _wants_gradient(module.weight, module.bias))
-    return replace(chain if folds else _finished(chain), norm=Norm(module))
+    if not isinstance(module, BatchNorm):  # which takes any number of axes
+        module._check_input_dim(chain.source)
+    if chain.conv and not chain.norm and (module.training or _wants_gradient(module.weight, module.bias)):
+        conv = _as_conv(chain.conv)  # the norm cannot be folded into it
+        if not gait_kernels.is_stem(chain.source, conv):
+            return replace(_finished(chain), norm=Norm(module))
+        chain = Chain(chain.source.to(chain.dtype), chain.channels_last, stem=conv)
+    return replace(_finished(chain) if chain.norm else chain, norm=Norm(module))
+
+
+def add(chain: Chain, other: Chain, channels_last: bool) -> Chain | None:
+    """`other` is the shortcut. The sum has the layout of whichever came first in it."""
+    ends_at_norm = [bool(x.norm) and x.slope is None and not x.shortcut for x in (chain, other)]
+    alike = (chain.shape, chain.dtype, chain.source.device) == (other.shape, other.dtype, other.source.device)
+    if not (ends_at_norm[0] and alike):
+        return None
+    shortcut = replace(other) if ends_at_norm[1] else _finished(other)
+    return replace(chain, shortcut=shortcut, channels_last=channels_last)
 
 
 def activate(chain: Chain, slope: float) -> Chain | None:
@@ -208,21 +289,24 @@ def max_pool(
     return_indices: bool = False,
 ) -> Chain | None:
     window = [tuple(_pair(x)) for x in (kernel_size, stride or kernel_size, padding, dilation)]
-    halves = window == [(2, 2), (2, 2), (0, 0), (1, 1)] and not (ceil_mode or return_indices)
-    fits = chain.slope is not None and not chain.pool and min(chain.shape[2:]) >= 2
-    return replace(chain, pool=True) if halves and fits else None
+    side, fits = window[0][0], chain.slope is not None and chain.pool == 1 and not chain.shortcut
+    if side not in (2, 3) or window != [(side, side), (2, 2), (side - 2, side - 2), (1, 1)]:
+        return None
+    fits = fits and chain.source.ndim == 4 and min(chain.shape[2:]) >= 2
+    return replace(chain, pool=side) if fits and not (ceil_mode or return_indices) else None
 
 
 def into_bands(chain: Chain, steps: int, counts: Sequence[int]) -> Tensor:
     """Horizontal pooling, which ends a chain: [N, P, T, C]."""
     check_bands("bands", counts, chain.shape[2])
-    joins = chain.slope is not None and not chain.pool
+    joins = chain.slope is not None and chain.pool == 1 and not chain.shortcut
     return replace(chain if joins else _finished(chain), bands=(steps, counts)).run()
 
 
 RULES: dict[Any, Callable[[Chain, Any], Chain | None]] = {
     nn.Conv2d.forward: _convolve,
-    nn.BatchNorm2d.forward: _normalize,
+    nn.Conv3d.forward: _convolve,
+    nn.BatchNorm2d.forward: _normalize,  # and nn.BatchNorm3d's, which is the same function
     nn.SyncBatchNorm.forward: _normalize,
     BatchNorm.forward: _normalize,
     nn.ReLU.forward: lambda chain, _: activate(chain, 0.0),

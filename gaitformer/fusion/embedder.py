@@ -1,15 +1,16 @@
 """A trained model made ready for inference."""
 
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gait_kernels.backend import interpreting
 from gaitformer.devices import autocast
+from gaitformer.errors import CannotCapture
+from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import check_close
 from gaitformer.fusion.transform import fold, frozen_copy, is_fused
 from gaitformer.models.model import GaitModel
@@ -24,7 +25,8 @@ class Embedder:
     """Embeds as `model` does in evaluation mode, from a copy of its weights as they are now.
 
     A fused model is folded. On a GPU, its batches of up to 512 frames are replayed as CUDA graphs once their
-    shape has come before. Use it from one thread at a time.
+    shape has come before. A model that cannot be captured runs plainly, with a warning. Use it from one
+    thread at a time.
 
     Args:
         model: A gait model, fused or not.
@@ -37,7 +39,7 @@ class Embedder:
     def __init__(self, model: GaitModel, dtype: torch.dtype = torch.float32) -> None:
         self.model = fold(model) if is_fused(model) else frozen_copy(model)
         self.device, self.dtype = model.device, dtype
-        self.uses_graphs = is_fused(model) and self.device.type == "cuda" and not interpreting()
+        self.uses_graphs = is_fused(model) and graphs.has_graphs(self.device)
         self._graphs: OrderedDict[Any, Graph | None] = OrderedDict()
 
     def __call__(
@@ -51,7 +53,12 @@ class Embedder:
         shape = tuple(None if x is None else (x.shape, x.dtype, x.device) for x in inputs)
         graph = None
         if shape in self._graphs:
-            recorded = self._graphs.pop(shape) or Graph(self._embed, inputs, self.device)
+            try:
+                recorded = self._graphs.pop(shape) or Graph(self._embed, inputs, self.device)
+            except CannotCapture as error:
+                warnings.warn(f"The model runs without CUDA graphs, since {error}.", stacklevel=2)
+                self.uses_graphs = False
+                return self._embed(*inputs)
             graph = recorded if recorded.checked else None
         embeddings = graph.replay(inputs) if graph else self._embed(*inputs)
         self._graphs[shape] = graph
@@ -74,7 +81,8 @@ class Graph:
     def __init__(self, function: Callable[..., Tensor], inputs: Inputs, device: torch.device) -> None:
         with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
             self._inputs = [None if x is None else x.detach().clone() for x in inputs]
-            expected, self._output, self._launch = capture(lambda: function(*self._inputs), device)
+            expected = function(*self._inputs)
+            self._output, self._launch = graphs.capture(lambda: function(*self._inputs), device)
         self.checked = bool(expected.isfinite().all())
         if self.checked:
             limit = 16 * torch.finfo(expected.dtype).eps
@@ -89,29 +97,3 @@ class Graph:
                 own.copy_(given)
         self._launch()
         return self._output.clone()
-
-
-@contextmanager
-def _own_workspace() -> Iterator[None]:
-    """Make cuBLAS take its workspace from the graph's own memory, as `torch.compile` does for its graphs.
-
-    Otherwise graphs that were captured on one stream share a workspace, and dropping any of them frees it.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-def capture(work: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Tensor, Callable[[], None]]:
-    """A plain run's result; the tensor that each replay refills; and the replay."""
-    with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # kernels compile, and libraries set up, before the capture
-            expected = work()
-        torch.cuda.current_stream().wait_stream(stream)
-        with _own_workspace(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            output = work()
-    return expected, output, graph.replay

@@ -7,18 +7,19 @@ patterns do not know simply gets the computed tensor.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from gaitformer.fusion.chain import FUNCTION_RULES, Chain, Norm
+from gaitformer.fusion.chain import FUNCTION_RULES, Chain, add, begin
 
 # These need no values.
 _SHAPE_QUERIES = {Tensor.size, Tensor.dim, *(getattr(Tensor, x).__get__ for x in ("shape", "ndim", "dtype"))}
 _VIEWS = {Tensor.view, Tensor.reshape, Tensor.unflatten}
+_ADDS_IN_PLACE = {Tensor.add_, Tensor.__iadd__}
+_ADDS = {torch.add, Tensor.add, Tensor.__add__, *_ADDS_IN_PLACE}
 
 
 def _mode(device: str = "cuda") -> tuple[Any, ...]:
@@ -31,17 +32,23 @@ class _Cell:
     """One result, which several Pending views may share."""
 
     def __init__(self, chain: Chain) -> None:
-        self.chain, self.device = chain, chain.source.device.type
-        self.mode, self.version = _mode(self.device), _version(chain.source)
+        self.device, self.mode = chain.source.device.type, _mode(chain.source.device.type)
         self.result: Tensor | None = None
         self.result_version = 0
+        self.hold(chain)
 
-    @contextmanager
-    def as_when_made(self) -> Iterator[None]:
-        if _version(self.chain.source) != self.version:
+    def hold(self, chain: Chain) -> None:
+        self.chain, self.versions = chain, _source_versions(chain)
+
+    def check_sources(self) -> None:
+        if _source_versions(self.chain) != self.versions:
             raise RuntimeError(
                 "fuse cannot follow this model: it changes a layer's input in place after the call"
             )
+
+    @contextmanager
+    def as_when_made(self) -> Iterator[None]:
+        self.check_sources()
         grad, cast, _ = self.mode
         with torch.set_grad_enabled(grad), torch.autocast(self.device, cast, enabled=cast is not None):
             yield
@@ -58,6 +65,10 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _source_versions(chain: Chain) -> list[int]:
+    return [_version(x.source) for x in (chain, chain.shortcut) if x]
+
+
 class Pending(Tensor):
     """Looks like a chain's result, or like a view of it that splits the first axis."""
 
@@ -71,8 +82,11 @@ class Pending(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         chain, rule = chain_of(first), FUNCTION_RULES.get(function)
-        if chain and rule and first.ndim == 4 and (longer := rule(chain, *args[1:], **kwargs)):
+        if chain and rule and is_whole(first) and (longer := rule(chain, *args[1:], **kwargs)):
             return follow(first, longer, kwargs.get("inplace") or function.__name__.endswith("_"))
+        adds = function in _ADDS and len(args) == 2 and not kwargs
+        if adds and (total := _add(args[0], args[1], function in _ADDS_IN_PLACE)) is not None:
+            return total
         if chain and function in _VIEWS:
             view = function(torch.empty(first.shape, dtype=first.dtype, device="meta"), *args[1:], **kwargs)
             if view.shape[-3:] == chain.shape[1:] and view.dtype == first.dtype:
@@ -84,16 +98,42 @@ class Pending(Tensor):
         return function(*settle(args), **settle(kwargs or {}))
 
 
+def is_whole(x: Pending) -> bool:
+    """Whether it stands for its chain's result, and not for a view of that."""
+    return x.shape == x.cell.chain.shape
+
+
+def _add(first: Any, second: Any, in_place: bool) -> Pending | None:
+    """The sum, if one of the two comes straight from a norm. The other is then its shortcut."""
+    chains = []
+    for x in (first, second):
+        chain = chain_of(x)
+        if not (chain and is_whole(x)):
+            chain = begin(settle(x))
+            dense = chain and (chain.source.is_contiguous() or chain.source.movedim(1, -1).is_contiguous())
+            chain = chain if dense else None  # otherwise PyTorch's choice of the sum's layout is intricate
+        if not chain:
+            return None
+        chains.append(chain)
+    layout = chains[0].channels_last
+    if longer := add(chains[0], chains[1], layout):
+        if not in_place:
+            return follow(first, longer)
+        first.cell.hold(longer)
+        return _pending(first.cell, first.shape)  # `+=` rebinds its name to this, which knows the shortcut
+    longer = None if in_place else add(chains[1], chains[0], layout)
+    return follow(second, longer) if longer else None
+
+
 def _pending(cell: _Cell, shape: torch.Size) -> Pending:
-    norm = cell.chain.norm
-    return _Link.apply(cell, shape, cell.chain.source, *((norm.weight, norm.bias) if norm else ()))
+    return _Link.apply(cell, shape, *cell.chain.tensors())
 
 
 class _Link(torch.autograd.Function):
     """Makes a Pending. Its backward runs only where a custom autograd Function took that as its input."""
 
     @staticmethod
-    def forward(ctx: Any, cell: _Cell, shape: torch.Size, source: Tensor, *weights: Tensor) -> Pending:
+    def forward(ctx: Any, cell: _Cell, shape: torch.Size, source: Tensor, *others: Tensor) -> Pending:
         ctx.cell, dtype = cell, cell.chain.dtype
         pending = Tensor._make_wrapper_subclass(Pending, shape, dtype=dtype, device=source.device)
         pending.cell = cell
@@ -102,31 +142,29 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         cell = ctx.cell
-        if _version(cell.value()) != cell.result_version:
+        needed, tensors = ctx.needs_input_grad[2:], cell.chain.tensors()
+        if _version(cell.value()) != cell.result_version or len(needed) != len(tensors):
             raise RuntimeError("fuse cannot follow a custom autograd Function whose input changes in place")
-        inputs, norm = (
-            [cell.chain.source.detach().requires_grad_()],
-            cell.chain.norm and Norm(cell.chain.norm),
-        )
-        if norm:
-            norm.has_run = True
-            inputs += [x.detach().requires_grad_() for x in (norm.weight, norm.bias)]
-            norm.weight, norm.bias = inputs[1:]
+        inputs = [x.detach().requires_grad_(wanted) for x, wanted in zip(tensors, needed, strict=True)]
         with cell.as_when_made():
-            again = replace(cell.chain, source=inputs[0], norm=norm).value()
-        return None, None, *torch.autograd.grad(again, inputs, grad.reshape(again.shape))
+            again = cell.chain.again(iter(inputs)).value()
+        again.backward(grad.reshape(again.shape))
+        return None, None, *(x.grad for x in inputs)
 
 
 def chain_of(x: Any) -> Chain | None:
     """The chain behind `x`, if that can still take more layers."""
     is_open = isinstance(x, Pending) and x.cell.result is None and x.cell.mode == _mode(x.cell.device)
-    return x.cell.chain if is_open and may_defer() else None
+    if not (is_open and may_defer()):
+        return None
+    x.cell.check_sources()
+    return x.cell.chain
 
 
 def follow(x: Any, chain: Chain, in_place: bool = False) -> Pending:
     """The result of a layer that made `chain` of `x`."""
     if in_place:
-        x.cell.chain = chain
+        x.cell.hold(chain)
         return x
     cell = _Cell(chain)
     if (own := chain.norm) and own.training:

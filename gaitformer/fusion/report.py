@@ -35,7 +35,8 @@ def explain(module: nn.Module, *inputs: Any) -> str:
     """
     if not is_fused(module):
         return "This module is not fused."
-    ran = {chain.norm.module: chain for chain in chains_run(module, *inputs) if chain.norm}
+    chains = chains_run(module, *inputs)
+    ran = {part.norm.module: x for x in chains for part in (x, x.shortcut) if part and part.norm}
     lines = [f"Runs on {describe_backend(next(module.parameters(), torch.empty(0)).device)}."]
     for name, fate in survey(module).items():
         layer = module.get_submodule(name)

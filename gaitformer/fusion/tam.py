@@ -3,17 +3,18 @@
     u_h = W_k,h^T q_h / sqrt(d)        out_h = W_v,h (softmax(u_h x^T) x) + b_v,h
 
 Whatever is linear in the weights alone is done once, for all blocks: the layer norms' weights and biases move
-into the layers after them, 1 / sqrt(d) into the query, and the value's bias into the output's.
+into the layers after them, 1 / sqrt(d) into the key, and the value's bias into the output's.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import gait_kernels
+from gait_kernels.tokens.op import product
+from gait_kernels.tokens.reference import layer_norm
 from gait_kernels.two_streams.reference import Streams
 from gaitformer.models.temporal.tam import TAMBlock
 
@@ -24,16 +25,16 @@ class BlockWeights(NamedTuple):
     A decoder's block has one stream, and no Lateral.
     """
 
+    out_bias: Tensor
+    up_bias: Tensor
+    down_bias: Tensor
     query: Tensor
     query_bias: Tensor
     key: Tensor  # [2 H, d, C]
     value: Tensor
     out: Tensor
-    out_bias: Tensor
     up: Tensor
-    up_bias: Tensor
     down: Tensor
-    down_bias: Tensor
     lateral: Any = None  # of the block, not of a stream
     lateral_bias: Any = None
 
@@ -64,19 +65,19 @@ def stack_weights(blocks: Iterable[Any], heads: int, dtype: torch.dtype) -> list
     )
     width = out.shape[2] // heads
     stacked = (
-        query * width**-0.5,
-        query_bias[:, :, None] * width**-0.5,
-        stack(lambda s: s.attention.key, "weight").view(-1, width, out.shape[2]),
+        query,
+        query_bias[:, :, None],
+        stack(lambda s: s.attention.key, "weight").view(-1, width, out.shape[2]) * width**-0.5,
         stack(lambda s: s.attention.value, "weight").view(-1, width, out.shape[2]),
         out,
-        out_bias[:, None],
         up,
-        up_bias[:, None],
         stack(lambda s: s.ffn[2], "weight"),
-        stack(lambda s: s.ffn[2], "bias")[:, None],
-        *laterals,
+        *laterals[:1],
     )
-    by_block = [tensor.to(dtype).chunk(len(blocks)) for tensor in stacked]
+    biases = out_bias, up_bias, stack(lambda s: s.ffn[2], "bias")  # the kernels add these in fp32
+    by_block = [
+        tensor.chunk(len(blocks)) for tensor in (*biases, *(x.to(dtype) for x in stacked), *laterals[1:])
+    ]
     return [BlockWeights(*tensors) for tensors in zip(*by_block, strict=True)]
 
 
@@ -84,38 +85,51 @@ def _apply(weight: Tensor, bias: Tensor, vector: Tensor) -> Tensor:
     return torch.baddbmm(bias[:, :, None], weight, vector[:, :, None]).squeeze(2)
 
 
-def run_block(w: BlockWeights, tokens: Tensor, streams: Streams) -> tuple[Tensor, Tensor]:
-    """Eq. 5. x and h, stacked as [2, M, C] with M = N P K -> the next x and h, each [M, C]."""
-    shape = (2, len(w.key) // 2, *streams.trend.shape)
-    h_next, s = _run_streams(w, tokens, lambda u: streams.attend(u.view(shape)))
-    lateral = F.linear((streams.trend.reshape(s.shape) + s).to(w.lateral.dtype), w.lateral, w.lateral_bias)
-    return (h_next + lateral) / 2, h_next
+def run_blocks(blocks: list[BlockWeights], first: Tensor, streams: Streams) -> Tensor:
+    """Eq. 5 for every block. The learned tokens x and h, stacked as [2, K, C] -> the last x, [N P K, C]."""
+    clips, parts, *size = streams.trend.shape
+    trend, shape = streams.trend.flatten(0, 2), (2, len(blocks[0].key) // 2, clips, parts, *size)
+    tokens, normed = first[:, None].expand(-1, clips * parts, -1, -1).flatten(1, 2), None
+    for w in blocks:
+        if normed is None:  # every clip's part starts with the same tokens, so they are projected once
+            queries = _queries(w, layer_norm(first, w.query.dtype)) @ w.key
+            mixed = streams.attend(queries.view(*shape[:2], 1, 1, *size).expand(shape))
+        else:
+            mixed = streams.attend(_queries(w, normed), w.key)
+        tokens, update = _after_attention(w, tokens, mixed)
+        tokens, normed = gait_kernels.merge_streams(
+            update, w.down_bias, tokens, trend, w.lateral, w.lateral_bias
+        )
+    return tokens[0]
 
 
-def run_decoder_block(w: BlockWeights, tokens: Tensor, frames: Tensor, lengths: Tensor | None) -> Tensor:
-    """tokens [M, C], frames [N, P, T, C] -> [M, C]."""
+def run_decoder_blocks(
+    blocks: list[BlockWeights], first: Tensor, frames: Tensor, lengths: Tensor | None
+) -> Tensor:
+    """The learned tokens [K, C] and frames [N, P, T, C] -> [N P K, C]."""
+    tokens = first.expand(*frames.shape[:2], -1, -1).flatten(0, 2)[None]
+    normed = layer_norm(tokens, blocks[0].query.dtype)
+    for w in blocks:
+        queries = (
+            product(_queries(w, normed), w.key).unflatten(1, (*frames.shape[:2], len(first))).movedim(0, 2)
+        )
+        mixed = gait_kernels.cross_attend(frames, queries.flatten(2, 3), lengths)  # [N, P, H K, C]
+        tokens, update = _after_attention(w, tokens, mixed.view(queries.shape).movedim(2, 0))
+        tokens, normed = gait_kernels.add_norm(update, w.down_bias, tokens)
+    return tokens[0]
 
-    def attend(u: Tensor) -> Tensor:
-        queries = u.unflatten(1, (*frames.shape[:2], -1)).movedim(0, 2)  # [N, P, H, K, C]
-        mixed = gait_kernels.cross_attend(frames, queries.flatten(2, 3), lengths)
-        return mixed.view(queries.shape).movedim(2, 0)
 
-    return _run_streams(w, tokens[None], attend)[0]
+# Queries and values are held transposed, so that splitting and joining the heads copies nothing.
 
 
-def _run_streams(w: BlockWeights, tokens: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-    """S streams' attention and FFN, on tokens [S, M, C]. `attend` takes each head's queries, [S H, M, C].
+def _queries(w: BlockWeights, normed: Tensor) -> Tensor:
+    """S streams' tokens after their layer norm, [S, M, C] -> each head's queries, [S H, M, d]."""
+    return product(w.query, normed.mT, w.query_bias).view(*w.key.shape[:2], normed.shape[1]).mT
 
-    Queries and values are held transposed, so that splitting and joining the heads copies nothing.
-    """
-    _, count, channels = tokens.shape
 
-    def normed(x: Tensor) -> Tensor:
-        return F.layer_norm(x, (channels,)).to(w.query.dtype)
-
-    q = torch.baddbmm(w.query_bias, w.query, normed(tokens).mT)  # [S, H d, M]
-    u = q.view(*w.key.shape[:2], count).mT @ w.key
-    values = w.value @ attend(u).reshape(u.shape).mT  # [S H, d, M]
-    tokens = tokens + torch.baddbmm(w.out_bias, values.view(q.shape).mT, w.out.mT)
-    hidden = F.gelu(torch.baddbmm(w.up_bias, normed(tokens), w.up.mT))
-    return tokens + torch.baddbmm(w.down_bias, hidden, w.down.mT)
+def _after_attention(w: BlockWeights, tokens: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
+    """From each head's mix of frames: the tokens after attention, and the FFN's output without its bias."""
+    streams, count, channels = tokens.shape
+    values = product(w.value, mixed.reshape(len(w.value), count, channels).mT).view(streams, channels, count)
+    tokens, normed = gait_kernels.add_norm(product(values.mT, w.out.mT), w.out_bias, tokens)
+    return tokens, gait_kernels.bias_gelu(normed @ w.up.mT, w.up_bias) @ w.down.mT

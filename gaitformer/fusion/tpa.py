@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import gait_kernels
 from gaitformer.fusion.layers import forward_of, has_global_hooks, has_hooks, remembered
-from gaitformer.fusion.tam import run_block, run_decoder_block, stack_weights
+from gaitformer.fusion.tam import run_blocks, run_decoder_blocks, stack_weights
 from gaitformer.models.layers import Bands, compute_dtype
 from gaitformer.models.temporal.tam import CrossAttention, Stream, TAMBlock
 from gaitformer.models.temporal.tpa import TPA
@@ -77,20 +77,14 @@ def _fused(tpa: TPA, features: Tensor, frame_numbers: Tensor | None, lengths: Te
     table, blocks = remembered(tpa, (compute_dtype(tpa.x_token), features.device), derive)
     features = tpa.before_table(features, frame_numbers, table)
     clips = (features, table, frame_numbers, lengths)
-    shape = (*features.shape[:2], *tpa.x_token.shape)
-    x = tpa.x_token.expand(shape).flatten(0, 2)
     with torch.autocast(features.device.type, enabled=False):
         if tpa.decompose:
             tokens = len(tpa.x_token)
             streams = gait_kernels.open_streams(*clips, heads=tpa.heads, tokens=tokens, blocks=len(blocks))
-            h = tpa.h_token.expand(shape).flatten(0, 2)
-            for block in blocks:
-                x, h = run_block(block, torch.stack([x, h]), streams)
+            x = run_blocks(blocks, torch.stack([tpa.x_token, tpa.h_token]), streams)
         else:
-            full = gait_kernels.add_position(*clips)
-            for block in blocks:
-                x = run_decoder_block(block, x, full, lengths)
-    return x.view(shape)
+            x = run_decoder_blocks(blocks, tpa.x_token, gait_kernels.add_position(*clips), lengths)
+    return x.view(*features.shape[:2], *tpa.x_token.shape)
 
 
 def check_sources(module: nn.Module) -> None:

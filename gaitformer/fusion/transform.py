@@ -10,7 +10,7 @@ from torch import nn
 from gaitformer.fusion import tpa
 from gaitformer.fusion.chain import RULES, Chain, begin, into_bands, is_usual_norm, value
 from gaitformer.fusion.layers import forward_of, has_global_hooks, has_hooks
-from gaitformer.fusion.pending import chain_of, deferring, follow, may_defer, settle
+from gaitformer.fusion.pending import Pending, chain_of, deferring, follow, is_whole, may_defer, settle
 from gaitformer.models.layers import Bands
 from gaitformer.models.model import GaitModel
 from gaitformer.models.temporal.tpa import TPA as PlainTPA
@@ -24,9 +24,10 @@ _CACHED_ELEMENTS = 2**21  # chunks of this size stay in a CPU's cache
 def fuse(module: Module, verbose: bool = False) -> Module:
     """Make any module run on the fused operations wherever it has a pattern that they cover.
 
-    The patterns are TPA, horizontal pooling, and a batch norm with the ReLU or LeakyReLU, max pool and
-    convolution after it. They are matched against the layers that are there at each call, so edits, hooks and
-    frozen layers work as on the plain module, before or after fusing. The state dict does not change.
+    The patterns are TPA, horizontal pooling, and a 2D or 3D batch norm with the shortcut, ReLU or LeakyReLU,
+    max pool and convolution after it, and with the convolution before it if that is the network's first. They
+    are matched against the layers that are there at each call, so edits, hooks and frozen layers work as on
+    the plain module, before or after fusing. The state dict does not change.
 
     Args:
         module: It is changed in place. On a GPU it is fastest with channels-last feature maps.
@@ -75,7 +76,7 @@ def survey(module: nn.Module) -> dict[str, str]:
             found[name] = (
                 "fused horizontal pooling" if _is_bands(layer) else "left alone, since it was edited"
             )
-        elif isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
+        elif isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
             usual = is_usual_norm(layer) and not has_hooks(layer)
             fused = "fused with a ReLU or LeakyReLU that follows it, and the pool and convolution after that"
             found[name] = fused if usual else "left alone, since it has hooks or is no usual batch norm"
@@ -127,20 +128,29 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return _call_layers(module, args[0], leaves_pending)
     if own is _BANDS or own is tpa.FORWARD or not module._modules:
         return _call(module, args, kwargs)
-    args, kwargs, layers = settle(args), settle(kwargs), list(module.modules())[1:]
+    layers = list(module.modules())[1:]
     for layer in layers:
         _adopt(layer)  # one that was added after fusing
     watched = any(map(has_hooks, layers)) or has_global_hooks()
-    with deferring(not (watched or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())):
+    defers = not (watched or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+    if not (defers and leaves_pending and _hands_on()):
+        args, kwargs = settle(args), settle(kwargs)
+    with deferring(defers):
         output = own(module, *args, **kwargs)
         return output if leaves_pending else settle(output)
+
+
+def _hands_on() -> bool:
+    """Whether a chain may go on into the next module. Without gradients, that would only hold memory."""
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled() and may_defer()
 
 
 def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A module that is fused whole, or not at all."""
     eager = not torch.compiler.is_compiling()
     pools = _is_bands(module) and len(args) == 1 and args[0].ndim == 5
-    if pools and (chain := (eager and chain_of(args[0])) or begin(args[0].flatten(0, 1))):
+    waiting = pools and eager and chain_of(args[0]) and not is_whole(args[0])  # a whole one is 3D maps
+    if pools and (chain := chain_of(args[0]) if waiting else begin(args[0].flatten(0, 1))):
         return into_bands(chain, args[0].shape[1], module.counts)
     if eager:
         args, kwargs = settle(args), settle(kwargs)
@@ -159,12 +169,14 @@ def _call_layers(module: Any, x: Any, leaves_pending: bool) -> Any:
         return x
     if torch._C._are_functorch_transforms_active() or not (leaves_pending or own is _SEQUENCE):
         return own(module, settle(x))
-    if own is _SEQUENCE:
+    if own is _SEQUENCE and leaves_pending and _hands_on():
+        result = _through(module, x)
+    elif own is _SEQUENCE:
         with deferring(False):
             result = _through(module, settle(x))
     else:
-        chain = chain_of(x) if getattr(x, "ndim", 0) == 4 else None
-        chain = chain or begin(x := settle(x))
+        chain = chain_of(x)
+        chain = chain if chain and is_whole(x) else begin(x := settle(x))
         if (result := chain and RULES[own](chain, module)) is None:
             return own(module, settle(x))
     if not (leaves_pending and isinstance(result, Chain)):
@@ -173,18 +185,32 @@ def _call_layers(module: Any, x: Any, leaves_pending: bool) -> Any:
 
 
 def _through(layers: Any, x: Any) -> Any:
-    """Run an nn.Sequential on a tensor or a Chain. Layers that something watches are called as usual."""
+    """Run an nn.Sequential on a tensor, a Pending or a Chain. Watched layers are called as usual."""
+    for layer, own in _flattened(layers):  # in one loop, so that no outer call keeps an input alive
+        if own is not _IDENTITY:
+            x = _next_layer(layer, own, x)
+    return x
+
+
+def _flattened(layers: Any) -> list[tuple[Any, Any]]:
+    """The layers of nested sequences, each with its `forward`, or with None if it must simply be called."""
+    found: list[tuple[Any, Any]] = []
     for layer in layers:
         own = None if has_hooks(layer) or has_global_hooks() else forward_of(layer)
-        if own is _SEQUENCE:
-            x = _through(layer, x)
-        elif own in RULES and (chain := begin(x)) and (longer := RULES[own](chain, layer)):
-            x = longer
-        elif own is not _IDENTITY:
-            if not torch.compiler.is_compiling():
-                _adopt(layer)
-            x = layer(value(x))
-    return x
+        found += _flattened(layer) if own is _SEQUENCE else [(layer, own)]
+    return found
+
+
+def _next_layer(layer: Any, own: Any, x: Any) -> Any:
+    chain = begin(x) if own in RULES and type(x) is not Pending else None
+    if chain is not None and (longer := RULES[own](chain, layer)) is not None:
+        return longer
+    if torch.compiler.is_compiling():
+        return layer(value(x))
+    _adopt(layer)
+    if own is None:
+        return layer(settle(value(x)))
+    return layer(follow(None, x) if isinstance(x, Chain) and layer._modules and _hands_on() else value(x))
 
 
 class TPA(PlainTPA):

@@ -28,6 +28,7 @@ from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
 from gaitformer.training.data import Validation, hold_out
 from gaitformer.training.monitor import Monitor, TextLog
+from gaitformer.training.replay import Replayer
 from gaitformer.training.saving import Saver
 from gaitformer.training.signals import stop_requests
 from gaitformer.training.starting import (
@@ -118,7 +119,8 @@ def _set_up(config: Config, sampler: BatchSampler, job: Job, first: Run | None) 
         console.print(f"These settings have no effect, since no chosen part takes them: {', '.join(unused)}.")
     if has_fused_operations(model):
         frames, numbers, _ = draw_batch(sampler, config, 0, job.device, slice(_CHECKED_CLIPS))
-        error = check_paths_agree(model, frames, numbers, DTYPES[precision])
+        arcface = any(part.name == "arcface" for part in config.loss.parts.values())
+        error = check_paths_agree(model, frames, numbers, DTYPES[precision], arcface)
         console.print(f"The fused path agrees with the reference (relative error {error:.1e}).")
     if job.init and first:
         load_all_but_classifier(model, config, first, job.init)
@@ -160,12 +162,12 @@ def _run_steps(
         if job.profile and steps and distributed.rank() == 0:
             traced = stack.enter_context(tracing(job.out / TRACE, len(steps)))
             console.print(f"A trace of a few steps will be in {job.out / TRACE}. Open it in Perfetto.")
+        replayer = Replayer(stepper, console.print, traced=job.profile)
         for step in track(steps, "Training"):
             with stage("batch"):
                 batch, lr = next(batches), learning_rate(step, config)
             stepper.seed(step)
-            monitor.record(stepper.gradients(batch))
-            stepper.update(lr)
+            monitor.record(replayer.step(batch, lr))
             if traced:
                 traced()
             stop, last = stop_requested(), step == config.steps

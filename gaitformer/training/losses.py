@@ -1,18 +1,20 @@
 """The losses: the temporal triplet loss (Eq. 6 and 7), classification losses, and their sum (Eq. 8)."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from operator import add
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import gait_kernels
+from gait_kernels.arcface.reference import arcface_loss
 from gaitformer.config.limits import require
 from gaitformer.config.schema import LossConfig
 from gaitformer.errors import InputError
 from gaitformer.models.model import GaitModel
 from gaitformer.registry import asked_for, register
-from gaitformer.training.arcface import arcface_loss
 
 
 def temporal_distances(embeddings: Tensor) -> Tensor:
@@ -90,10 +92,14 @@ class ArcFace(CrossEntropy):
         require(locals(), "loss.arcface_", "scale", 0)
         require(locals(), "loss.arcface_", "margin", 0, 1)
         self.scale, self.margin = scale, margin
+        self._loss: Callable[..., Tensor] = arcface_loss
+
+    def fuse(self, dtype: torch.dtype) -> None:
+        """Use the kernels, beside a fused network that computes in `dtype`."""
+        self._loss = partial(gait_kernels.arcface_loss, half=dtype.itemsize == 2)
 
     def forward(self, features: Tensor, classifier: Tensor, labels: Tensor) -> Tensor:
-        directions = F.normalize(features, dim=2)
-        return arcface_loss(directions, classifier, labels, self.scale, self.margin, self.smoothing)
+        return self._loss(features, classifier, labels, self.scale, self.margin, self.smoothing)
 
 
 class Objective(nn.Module):
@@ -105,6 +111,7 @@ class Objective(nn.Module):
         self.terms = {x.name: (config.weights[slot], x.build(**sizes)) for slot, x in config.parts.items()}
         self._asked = {name: asked_for(term) for name, (_, term) in self.terms.items()}
         self.learned = nn.ModuleList(term for _, term in self.terms.values() if isinstance(term, nn.Module))
+        self.classifies = any({"features", "classifier"} & set(asked) for asked in self._asked.values())
         for name, asked in self._asked.items():
             if "classifier" in asked and not hasattr(model.head, "classifier"):
                 raise InputError(f"the loss {name} needs a classifier, and this model's head has none")

@@ -15,7 +15,7 @@ from gaitformer.fusion.transform import is_fused
 from gaitformer.models.model import GaitModel
 from gaitformer.profiling import stage
 from gaitformer.training import parallel
-from gaitformer.training.losses import Objective
+from gaitformer.training.losses import ArcFace, Objective
 
 
 class Batch(NamedTuple):
@@ -44,13 +44,19 @@ class Stepper:
         alone = distributed.size() == 1
         if not alone:
             parallel.synchronize_norms(model)
+        self.objective = Objective(config.loss, model).to(next(model.parameters()))
+        for term in self.objective.modules():
+            if isinstance(term, ArcFace) and is_fused(model):
+                term.fuse(dtype)
         self.network: Any = model
         if compiled:  # outside the kernels, synchronising a norm breaks the graph
             whole = alone or (is_fused(model) and uses_triton(self.device))
             self.network = torch.compile(model, fullgraph=whole, dynamic=False)
         if not alone:
+            if not self.objective.classifies:  # DDP would wait for their gradients
+                for parameter in model.loss_parameters():
+                    parameter.requires_grad_(False)
             self.network = parallel.average_gradients(self.network)
-        self.objective = Objective(config.loss, model).to(next(model.parameters()))
         self.optimizer = build_optimizer(model, config.optimizer)
         if learned := list(self.objective.parameters()):  # every process gets their whole gradient
             self.optimizer.add_param_group({"params": learned})
@@ -63,25 +69,46 @@ class Stepper:
     def losses(self, frames: Tensor, frame_numbers: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return self._score(self._embed(frames, frame_numbers), labels)
 
+    def step(self, batch: Batch, lr: float | None) -> dict[str, Tensor]:
+        """Update the weights, and return the batch's losses. If `lr` is None, the rate stays as it is."""
+        losses = {name: loss.detach() for name, loss in self.gradients(batch).items()}
+        self.update(lr)
+        return losses
+
+    def chunk_count(self, clips: int) -> int:
+        """The micro-batches for `clips`. All processes take as many, since their norms run together."""
+        most, fewest = -(-clips // distributed.size()), clips // distributed.size()
+        return min(fewest, -(-most // (self.config.micro_batch or most)))
+
     def gradients(self, batch: Batch) -> dict[str, Tensor]:
         """Leave the batch's gradients in the parameters, and return its losses."""
-        # Every process needs the same number of chunks, since their norms run together.
-        most, fewest = -(-len(batch.labels) // distributed.size()), len(batch.labels) // distributed.size()
-        chunks = min(fewest, -(-most // (self.config.micro_batch or most)))
-        if chunks > 1:
+        if (chunks := self.chunk_count(len(batch.labels))) > 1:
             return self._in_chunks(batch, chunks)
         losses = self.losses(*batch)
         with stage("backward"):
             self.scaler.scale(losses["loss"]).backward()
         return losses
 
-    def update(self, lr: float) -> None:
+    def set_rate(self, lr: float) -> None:
         for group, factor in zip(self.optimizer.param_groups, self._rate_factors, strict=True):
-            group["lr"] = lr * factor
+            if isinstance(group["lr"], Tensor):  # a CUDA graph reads it from there
+                group["lr"].fill_(lr * factor)
+            else:
+                group["lr"] = lr * factor
+
+    def update(self, lr: float | None) -> None:
+        if lr is not None:
+            self.set_rate(lr)
         with stage("update"):
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
+
+    def discard_gradients(self) -> None:
+        """Forget a step that broke off."""
+        self.optimizer.zero_grad()
+        if self.scaler.is_enabled():
+            self.scaler._per_optimizer_states.clear()
 
     def seed(self, *numbers: int) -> None:
         """Make what the model draws, for dropout and the like, depend only on these and on the process."""

@@ -4,22 +4,36 @@ Each runs in Triton on a GPU or under TRITON_INTERPRET=1, and in PyTorch operati
 `describe_backend` says which.
 """
 
+from gait_kernels.arcface.op import arcface_loss
 from gait_kernels.backend import describe_backend, uses_triton, without_triton
+from gait_kernels.convolution import Conv
 from gait_kernels.cross_attention.op import cross_attend
 from gait_kernels.decomposition.op import decompose
 from gait_kernels.horizontal_pool.op import pool_bands
-from gait_kernels.norm_activation.op import norm_activate
+from gait_kernels.norm_activation.op import norm_activate, norm_activate_both
+from gait_kernels.norm_add.op import norm_add_activate
 from gait_kernels.position_add.op import add_position
+from gait_kernels.stem.op import is_stem, stem_activate
+from gait_kernels.tokens.op import add_norm, bias_gelu, merge_streams
 from gait_kernels.two_streams.op import open_streams
 
 __all__ = [
+    "Conv",
+    "add_norm",
     "add_position",
+    "arcface_loss",
+    "bias_gelu",
     "cross_attend",
     "decompose",
     "describe_backend",
+    "is_stem",
+    "merge_streams",
     "norm_activate",
+    "norm_activate_both",
+    "norm_add_activate",
     "open_streams",
     "pool_bands",
+    "stem_activate",
     "uses_triton",
     "without_triton",
 ]

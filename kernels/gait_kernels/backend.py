@@ -67,7 +67,7 @@ def describe_backend(device: torch.device) -> str:
         return f"PyTorch operations (Triton needs {needed})"
     if not uses_triton(device, products=True):
         return (
-            "Triton kernels between the convolutions, and PyTorch operations for TPA's trend and attention "
+            "Triton kernels, but PyTorch operations for TPA's trend and attention and the stem's convolution "
             f"(Triton uses no tensor cores on sm_{capability})"
         )
     if interpreting():

@@ -1,5 +1,7 @@
 """What all operations share about a batch of clips [N, P, T, C]: its checks and its padding."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -47,3 +49,12 @@ def fill_padding(clips: Tensor, lengths: Tensor | None, value: float = 0.0) -> T
         return clips
     valid = valid_steps(lengths, clips.shape[2])
     return torch.where(valid.view(clips.shape[0], 1, clips.shape[2], *[1] * (clips.ndim - 3)), clips, value)
+
+
+def check_like(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    """Check that `tensor` has `shape`, and the dtype and device of `like`."""
+    if (tuple(tensor.shape), tensor.dtype, tensor.device) != (tuple(shape), like.dtype, like.device):
+        raise ValueError(
+            f"{name} must be {like.dtype} {list(shape)} on {like.device}, "
+            f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )

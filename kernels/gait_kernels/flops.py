@@ -1,6 +1,7 @@
 """Importing this teaches `torch.utils.flop_counter` the operators. It is apart because that imports triton.
 
-The counts are those of the references' matrix products, so that both paths count the same.
+The counts are those of the references' matrix products, so that both paths count the same. Only ArcFace
+counts a little more, since it pads its classes.
 """
 
 import math
@@ -8,6 +9,8 @@ from typing import Any
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
+
+from gait_kernels.convolution import output_size
 
 _OPS = torch.ops.gait_kernels
 
@@ -55,13 +58,53 @@ def _streams_attend_backward(grad: torch.Size, centred: torch.Size, *_: Any, **_
     return _two_products_and_detrending(grad, centred[2])
 
 
+def _convolution(output: torch.Size | None, weight: torch.Size | None) -> int:
+    """For pixels [F, ..., O] and a weight with O among its axes. 0 if there is no such convolution."""
+    return 0 if output is None or weight is None else 2 * math.prod(output[:-1]) * math.prod(weight)
+
+
 @register_flop_formula(_OPS.norm_activation)
-def _norm_activation(*inputs: Any, out_shape: torch.Size, **_: Any) -> int:
-    conv = inputs[6]
-    return 0 if conv is None else 2 * math.prod(out_shape[:3]) * math.prod(conv)
+def _norm_activation(*inputs: Any, out_shape: tuple[torch.Size, ...], **_: Any) -> int:
+    return _convolution(out_shape[1], inputs[-2])
 
 
 @register_flop_formula(_OPS.norm_activation_backward)
-def _norm_activation_backward(grad: torch.Size, *others: Any, **_: Any) -> int:
-    conv = others[4]
-    return 0 if conv is None else 4 * math.prod(grad[:3]) * math.prod(conv)
+def _norm_activation_backward(*inputs: Any, **_: Any) -> int:
+    return 2 * _convolution(inputs[-3], inputs[-2])
+
+
+def _first_convolution(frames: torch.Size, matrix: torch.Size, size: list[int], geometry: list[int]) -> int:
+    pixels = frames[0] * math.prod(output_size(frames[1:-1], size, geometry))
+    return 2 * pixels * math.prod(size) * frames[-1] * matrix[1]
+
+
+@register_flop_formula(_OPS.stem)
+def _stem(*inputs: Any, out_shape: tuple[torch.Size, ...], **_: Any) -> int:
+    return _first_convolution(inputs[0], *inputs[5:8]) + _convolution(out_shape[1], inputs[-2])
+
+
+@register_flop_formula(_OPS.stem_backward)
+def _stem_backward(*inputs: Any, **_: Any) -> int:
+    return _first_convolution(*inputs[:4]) + 2 * _convolution(inputs[-3], inputs[-2])
+
+
+@register_flop_formula(_OPS.merge_streams)
+def _merge_streams(update: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * update[1] * update[2] ** 2
+
+
+@register_flop_formula(_OPS.merge_streams_backward)
+def _merge_streams_backward(normed: torch.Size, *_: Any, **__: Any) -> int:
+    return 4 * normed[1] * normed[2] ** 2
+
+
+@register_flop_formula(_OPS.arcface)
+def _arcface(features: torch.Size, *_: Any, out_shape: tuple[torch.Size, ...], **__: Any) -> int:
+    return 2 * math.prod(features) * out_shape[1][2]
+
+
+@register_flop_formula(_OPS.arcface_backward)
+def _arcface_backward(
+    grad: torch.Size, features: torch.Size, _: Any, slopes: torch.Size, *__: Any, **___: Any
+) -> int:
+    return 4 * math.prod(features) * slopes[2]

@@ -12,6 +12,8 @@ from gait_kernels.batch_norm.op import Normalization, bias_coefficients
 from gait_kernels.horizontal_pool import op as horizontal_pool
 from gait_kernels.maps import to_maps, to_pixels
 from gait_kernels.norm_activation import op as norm_activation
+from gait_kernels.norm_activation.reference import activate_
+from gait_kernels.norm_add import op as norm_add
 from gait_kernels.winograd import Winograd, pays_off, transform
 
 
@@ -31,6 +33,10 @@ class FoldedLayer(NamedTuple):
     def activate(self, maps: Tensor, slope: float, pool: bool) -> Tensor:
         """The convolution and the norm, LeakyReLU(slope), and a 2x2 max pool if `pool`."""
         return dispatch(_activate_in_triton, _activate, maps, self, slope, pool)
+
+    def add_activate(self, maps: Tensor, shortcut: Tensor, slope: float) -> Tensor:
+        """The convolution and the norm, plus a shortcut of their output's shape, and LeakyReLU(slope)."""
+        return dispatch(_add_in_triton, _add, maps, self, shortcut, slope)
 
     def pool_bands(self, maps: Tensor, slope: float, steps: int, bands: Sequence[int]) -> Tensor:
         """The convolution, the norm, LeakyReLU and horizontal pooling: [N T, C, H, W] -> [N, P, T, C']."""
@@ -58,7 +64,15 @@ def _unbiased(maps: Tensor, layer: FoldedLayer) -> tuple[Any, ...]:
 
 
 def _activate_in_triton(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
-    return to_maps(norm_activation.forward(*_unbiased(maps, layer), pool, None, slope))
+    return to_maps(norm_activation.forward(*_unbiased(maps, layer), slope, 1 + pool, None, None, None, [])[0])
+
+
+def _add_in_triton(maps: Tensor, layer: FoldedLayer, shortcut: Tensor, slope: float) -> Tensor:
+    return to_maps(norm_add.forward(*_unbiased(maps, layer), to_pixels(shortcut), *Normalization(), slope))
+
+
+def _add(maps: Tensor, layer: FoldedLayer, shortcut: Tensor, slope: float) -> Tensor:
+    return activate_(layer.convolve(maps).add_(shortcut), slope)
 
 
 def _bands_in_triton(

@@ -56,3 +56,10 @@ def dot_precision(dtype: torch.dtype) -> str:
 def exact_dot_precision(dtype: torch.dtype) -> str:
     """For a `tl.dot` of fp32 intermediates that must not be rounded to TF32, on inputs of `dtype`."""
     return "tf32x3" if dtype.itemsize == 2 and torch.version.hip is None else "ieee"
+
+
+def convolution_precision(dtype: torch.dtype) -> str:
+    """The `input_precision` of a convolution's `tl.dot`: fp32 uses tensor cores only where cuDNN's may."""
+    cudnn: Any = torch.backends.cudnn
+    allowed = dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32"
+    return "tf32x3" if allowed and torch.version.hip is None else "ieee"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gait_kernels.backend import compute_capability
+from gait_kernels.backend import compute_capability, interpreting
 
 FORMAT_VERSION = 1
 VARIABLE = "GAIT_KERNELS_SETTINGS"
@@ -22,7 +22,7 @@ _MOST_WARPS = 16
 
 
 class Setting(NamedTuple):
-    tile: int  # in 16 bits. Kernels on [N, P, T, C] count channels, and those on feature maps elements
+    tile: int  # in 16 bits. Kernels on [N, P, T, C] count channels, and the others elements
     warps: int
 
 
@@ -39,12 +39,22 @@ DEFAULTS = {
     "norm_activation": Setting(4096, 4),
     "norm_activation_sums": Setting(2048, 4),
     "horizontal_pool": Setting(1024, 4),
+    "stem": Setting(2048, 4),
+    "stem_backward": Setting(2048, 4),
+    "tokens": Setting(2048, 4),
+    "arcface": Setting(2048, 4),
 }
+# The interpreter's time goes by the number of tiles, so there these families take tiles so many times larger.
+# It adds a tile's rows one after another, so tiles that are summed must stay short to be accurate.
+INTERPRETER_FACTORS = {"stem": 8, "stem_backward": 32, "moments": 2, "norm_activation": 8}
 
 
 def setting(family: str, like: Tensor) -> Setting:
     """For a kernel of `family` that works on tensors of `like`'s device and dtype."""
-    return tuned().get(target(like.device, like.dtype), {}).get(family) or DEFAULTS[family]
+    chosen = tuned().get(target(like.device, like.dtype), {}).get(family) or DEFAULTS[family]
+    if like.is_cpu and interpreting():
+        return chosen._replace(tile=chosen.tile * INTERPRETER_FACTORS.get(family, 1))
+    return chosen
 
 
 @cache

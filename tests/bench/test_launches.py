@@ -18,10 +18,11 @@ def paper():
     return launches.count_step(STEP, make_setup(PAPER, CPU, "fp32"))
 
 
-def test_a_fused_step_saves_at_most_60_percent_of_the_reference_s_bytes(paper):
+def test_a_fused_step_stays_within_its_bytes_and_launches(paper):
     reference, fused = paper
     assert fused["In Triton"] > 0 == reference["In Triton"]
-    assert fused["GB saved"] <= 0.6 * reference["GB saved"]
+    assert fused["GB saved"] <= 0.35 * reference["GB saved"]
+    assert fused["GB moved"] <= 80 and fused["Launches"] <= 550
 
 
 def test_the_convolutions_bytes(paper):

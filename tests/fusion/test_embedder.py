@@ -1,13 +1,12 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from gaitformer import Embedder
 from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
 from gaitformer.fusion import embedder as module
 from gaitformer.runs import build_model
+from tests.graphs import allow_graphs
 from tests.helpers import relative_error, tiny_config
 from tests.host_reads import refuse_host_reads
 
@@ -68,34 +67,11 @@ def test_a_call_can_be_captured(triton_device):
     assert torch.equal(got, expected)
 
 
-def capture_on_the_cpu(work, _):
-    """Stands in for CUDA: a replay repeats the recorded operators on the recorded memory."""
-    calls = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            calls.append((func, args, kwargs or {}, func(*args, **kwargs or {})))
-            return calls[-1][3]
-
-    def replay():
-        for func, args, kwargs, recorded in calls:
-            for old, new in zip(tree_leaves(recorded), tree_leaves(func(*args, **kwargs)), strict=True):
-                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-    with Recorder():
-        output = work()
-    return work(), output, replay
-
-
 @pytest.fixture
 def graphs(monkeypatch):
     """An embedder that uses graphs, and the list of its captures."""
-    device, captures = pick_device(), []
-    capture = module.capture if device.type == "cuda" else capture_on_the_cpu
-    monkeypatch.setattr(module, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
+    device, captures = pick_device(), allow_graphs(monkeypatch)
     embedder = Embedder(used_model(True, device))
-    embedder.uses_graphs = True
     return embedder, captures
 
 
@@ -121,11 +97,21 @@ def test_large_batches_and_forgotten_shapes_are_not_captured(graphs, monkeypatch
 @pytest.mark.parametrize("factor", [1.01, torch.nan, torch.inf])
 def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch, factor):
     embedder, _ = graphs
-    monkeypatch.setattr(module, "capture", lambda work, _: (work(), factor * work(), lambda: None))
+    monkeypatch.setattr("gaitformer.fusion.graphs.record", lambda work, _: (factor * work(), lambda: None))
     batch = clips(embedder.device)
     embedder(*batch)
     with pytest.raises(GaitFormerError, match=r"replay is (off|not finite)"):
         embedder(*batch)
+
+
+def test_a_model_that_cannot_be_captured_says_so_and_runs_plainly(graphs):
+    embedder, captures = graphs
+    embedder.model.head.register_forward_hook(lambda _, __, y: y / y.abs().max().item())
+    batches = [clips(embedder.device) for _ in range(3)]
+    with pytest.warns(UserWarning, match="without CUDA graphs, since it reads a tensor's values") as warned:
+        results = [embedder(*batch) for batch in batches]
+    assert len(warned) == 1 and captures == []
+    torch.testing.assert_close(results, [embedder(*batch) for batch in batches])
 
 
 def test_a_graph_that_could_not_be_checked_is_not_kept(graphs):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from bench import launches
 from gaitformer import TPA, build_model, explain, fold, fuse
 from gaitformer.fusion import tpa as tpa_pattern
 from gaitformer.models.layers import Bands
@@ -168,6 +169,12 @@ class Written(nn.Module):
         self.first, self.norm = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4)
         self.act, self.second = nn.ReLU(inplace=True), nn.Conv2d(4, 4, 3, padding=1, bias=False)
         self.block, self.function = nn.Sequential(nn.BatchNorm2d(4), nn.LeakyReLU()), forward
+        self.volume = nn.Sequential(
+            nn.Conv3d(4, 4, (3, 1, 1), padding=(1, 0, 0)),
+            nn.BatchNorm3d(4),
+            nn.ReLU(),
+            nn.Conv3d(4, 2, 3, 2, 1),
+        )
 
     def forward(self, x):
         return self.function(self, self.first(x))
@@ -196,7 +203,38 @@ def _without_gradients(m, x):
     return scale * y
 
 
+def _shortcut_changed_afterwards(m, x):
+    shortcut = m.block[0](x.sin())
+    total = m.norm(x) + shortcut
+    shortcut.mul_(2)
+    return m.act(total) * shortcut
+
+
+def _added_through_an_alias(m, x):
+    y = alias = m.norm(x)
+    y += x
+    return m.act(alias) + Reversed.apply(y)
+
+
+def _in_3d(m, x):
+    """Four frames are one clip. The first convolution's output is read twice, as in a P3D block."""
+    y = m.act(m.norm(x))[None].transpose(1, 2)
+    return m.volume(F.relu(y + m.volume[1](m.volume[0](y)).sin()))
+
+
 FORWARDS = {
+    "residual": lambda m, x: m.second(m.act(m.norm(m.second(x)) + x)),
+    "shortcut first": lambda m, x: F.leaky_relu(torch.add(x, m.norm(x.cos())), 0.2),
+    "shortcut with a norm": lambda m, x: F.max_pool2d(F.relu(m.norm(x) + m.block[0](m.second(x))), 2),
+    "no activation after the sum": lambda m, x: m.second(m.norm(x) + x).mul_(2),
+    "two readers": lambda m, x: m.act(m.block[0](m.second(y := F.relu(m.norm(x)))) + y),
+    "added to itself": lambda m, x: m.act((y := m.norm(x)) + y),
+    "scaled or broadcast sum": lambda m, x: m.act(m.norm(x).add(x, alpha=2) + (m.block[0](x) + x[:1]) + 1),
+    "shortcut changed afterwards": _shortcut_changed_afterwards,
+    "added through an alias": _added_through_an_alias,
+    "custom function of a sum": lambda m, x: Reversed.apply(m.act(m.norm(x) + m.block[0](x.cos()))),
+    "wide pool": lambda m, x: m.second(F.max_pool2d(m.act(m.norm(x.sin())), 3, 2, 1)),
+    "3D": _in_3d,
     "modules": lambda m, x: m.second(m.act(m.norm(x))),
     "functions": lambda m, x: m.second(F.max_pool2d(F.leaky_relu(m.norm(x), 0.2), 2)),
     "keywords": lambda m, x: F.relu(input=m.norm(input=x)),
@@ -222,11 +260,39 @@ def test_any_forward_keeps_its_meaning(name):
     assert_same(fuse(deepcopy(plain)), plain, torch.randn(4, 2, 6, 6, dtype=torch.float64))
 
 
-@pytest.mark.parametrize("name", ["functions", "used twice", "flat view", "custom function", "checkpoint"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "functions",
+        "used twice",
+        "flat view",
+        "custom function",
+        "checkpoint",
+        "two readers",
+        "shortcut with a norm",
+        "wide pool",
+        "3D",
+    ],
+)
 def test_and_so_in_triton(name, interpreter, triton_device):
     plain, x = Written(FORWARDS[name]).to(triton_device), torch.randn(4, 2, 6, 6, device=triton_device)
     torch.testing.assert_close(results(fuse(deepcopy(plain)), x), results(plain, x), rtol=1e-4, atol=1e-4)
     assert interpreter is None or interpreter.launches
+    with torch.no_grad():
+        torch.testing.assert_close(fold(plain)(x), plain.eval()(x), rtol=1e-4, atol=1e-4)
+
+
+def test_a_shortcut_that_changes_before_the_sum_is_used_is_refused():
+    model = fuse(Written(lambda m, x: m.act((m.norm(x) + (y := x.sin()), y.add_(1))[0])))
+    with pytest.raises(RuntimeError, match="in place"):
+        model(torch.randn(2, 2, 4, 4))
+
+
+def test_frames_that_need_a_gradient_get_it():
+    plain, x = Written(FORWARDS["modules"]).double(), torch.randn(4, 2, 6, 6).double().requires_grad_()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(m(x).sin().sum(), x) for m in (fuse(deepcopy(plain)), plain))
+    )
 
 
 def test_what_a_forward_returns_is_an_ordinary_tensor():
@@ -241,7 +307,7 @@ def test_an_input_that_changes_before_its_layer_has_run_is_refused():
 
 
 @pytest.fixture(scope="module")
-def resnet18():
+def timm():
     if not find_spec("timm"):
         pytest.skip("timm is not installed")
     with pytest.MonkeyPatch.context() as patch:
@@ -252,6 +318,11 @@ def resnet18():
                 )
         import timm
 
+    return timm
+
+
+@pytest.fixture(scope="module")
+def resnet18(timm):
     torch.manual_seed(0)
     return timm.create_model("resnet18", num_classes=5, channels=(8, 8, 16, 16), zero_init_last=False)
 
@@ -268,9 +339,26 @@ def test_timm_s_resnet_is_fused_and_agrees(resnet18, interpreter, triton_device,
     assert interpreter is None or len(interpreter.launches) > 36
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_timm_s_resnet_saves_at_most_70_percent_as_much_for_the_backward(timm, layout):
+    pytest.importorskip("triton")
+
+    def saved(transform):
+        def build():
+            model, images = transform(timm.create_model("resnet18")), torch.empty(32, 3, 224, 224)
+            return lambda: model(images.contiguous(memory_format=layout))
+
+        return launches.count(build).saved_bytes
+
+    assert 0 < saved(fuse) <= 0.7 * saved(lambda model: model)
+
+
 def test_explain_names_each_layer_s_fate_and_changes_nothing(resnet18):
     model = fuse(deepcopy(resnet18))
     report = explain(model, torch.randn(2, 3, 40, 40))
     assert "layer1.0.bn1: batch norm + ReLU + next convolution" in report
+    assert "\nbn1: stem convolution + batch norm + ReLU + max pool" in report
+    for name in ("bn2", "downsample.1"):
+        assert f"layer2.0.{name}: batch norm + shortcut + ReLU" in report
     torch.testing.assert_close(model.state_dict(), resnet18.state_dict(), rtol=0, atol=0)
     assert "bn1: folded convolution + batch norm + ReLU" in explain(fold(model), torch.randn(2, 3, 40, 40))

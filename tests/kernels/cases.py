@@ -7,12 +7,18 @@ import pytest
 import torch
 
 import gait_kernels
+from gait_kernels import Conv
+from gait_kernels.arcface.reference import arcface_loss
 from gait_kernels.cross_attention.reference import cross_attend
 from gait_kernels.decomposition.reference import decompose
 from gait_kernels.horizontal_pool.reference import pool_bands
 from gait_kernels.maps import to_maps
-from gait_kernels.norm_activation.reference import norm_activate
+from gait_kernels.norm_activation.reference import norm_activate_both
+from gait_kernels.norm_add.reference import norm_add_activate
 from gait_kernels.position_add.reference import add_position
+from gait_kernels.stem.reference import stem_activate
+from gait_kernels.tokens import op as tokens
+from gait_kernels.tokens import reference as tokens_reference
 from gait_kernels.two_streams.reference import open_streams
 
 
@@ -37,8 +43,42 @@ class Norm:
         )
 
 
-def with_norm(operation, maps, weight, bias, conv, pool, training, slope):
-    return operation(maps, Norm(weight, bias, training), pool, conv, slope)
+def with_norm(operation, maps, weight, bias, conv, conv_bias, shape):
+    conv = None if conv is None else Conv(conv, conv_bias, *shape.geometry)
+    outputs = operation(maps, Norm(weight, bias, shape.norm == "training"), shape.pool, conv, shape.slope)
+    return outputs if shape.two_readers else outputs[1]
+
+
+def with_shortcut(operation, maps, weight, bias, shortcut, own_weight, own_bias, shape):
+    training = shape.norm == "training"
+    own_norm = None if own_weight is None else Norm(own_weight, own_bias, training)
+    return operation(maps, Norm(weight, bias, training), shortcut, own_norm, shape.slope)
+
+
+def as_stem(operation, first, first_bias, weight, bias, conv, frames, shape):
+    """The frames are given as whole sixteenths, so that no gradient is asked for them.
+
+    The norm cancels the first bias's gradient. Adding the bias to the result gives it a size to compare with.
+    """
+    norm, layer = Norm(weight, bias, shape.norm == "training"), Conv(first, first_bias, *shape.stem_geometry)
+    conv = None if conv is None else Conv(conv, None, *shape.geometry)
+    activated, last = operation(frames.to(first.dtype) / 16, layer, norm, shape.pool, conv, shape.slope)
+    outputs = (activated, last) if shape.two_readers else (last,)
+    return outputs if first_bias is None else (*outputs, 30 * first_bias[None])
+
+
+def token_steps(module, update, bias, residual, trend, lateral, lateral_bias):
+    return (
+        *module.add_norm(update, bias, residual),
+        *module.merge_streams(update, bias, residual, trend, lateral, lateral_bias),
+        module.bias_gelu(update, bias),
+        module.product(update.mT, update, bias[:, :, None].to(update.dtype)),
+        module.product(update, update.mT),
+    )
+
+
+def margin_loss(operation, features, classifier, labels, scale):
+    return operation(features, classifier, labels, scale, 0.3, 0.1).view(1, 1)
 
 
 def pooling(operation, maps, weight, bias, steps, bands, training, slope):
@@ -57,10 +97,22 @@ ON_CLIPS = SEPARATE | {
     )
 }
 ON_MAPS = {
-    "norm_activation": (partial(with_norm, gait_kernels.norm_activate), partial(with_norm, norm_activate)),
+    "norm_activation": (
+        partial(with_norm, gait_kernels.norm_activate_both),
+        partial(with_norm, norm_activate_both),
+    ),
     "horizontal_pool": (partial(pooling, gait_kernels.pool_bands), partial(pooling, pool_bands)),
 }
-OPERATIONS = ON_CLIPS | ON_MAPS
+OTHERS = {
+    "norm_add": (
+        partial(with_shortcut, gait_kernels.norm_add_activate),
+        partial(with_shortcut, norm_add_activate),
+    ),
+    "stem": (partial(as_stem, gait_kernels.stem_activate), partial(as_stem, stem_activate)),
+    "tokens": (partial(token_steps, tokens), partial(token_steps, tokens_reference)),
+    "arcface": (partial(margin_loss, gait_kernels.arcface_loss), partial(margin_loss, arcface_loss)),
+}
+OPERATIONS = ON_CLIPS | ON_MAPS | OTHERS
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
 every_separate_operation = pytest.mark.parametrize("name", SEPARATE)
 every_clip_operation = pytest.mark.parametrize("name", ON_CLIPS)
@@ -97,8 +149,17 @@ class Shape:
     map_steps: int = 2
     height: int = 4
     width: int = 6
-    pool: bool = True
+    depth: int | None = None  # of 3D maps
+    pool: int = 2
     conv: bool = True
+    geometry: tuple = (1, 1)  # that convolution's stride and padding, and perhaps its dilation and groups
+    conv_bias: bool = False
+    two_readers: bool = False
+    shortcut_norm: bool = True
+    stem: tuple = (1, 5, 5)  # the first convolution's input channels and kernel size
+    stem_geometry: tuple = (1, 2)
+    classes: int = 7
+    scale: float = 32.0
     bands: tuple = (2, 1)
     norm: str | None = "training"
     slope: float = 0.01
@@ -106,9 +167,11 @@ class Shape:
 
 
 def make_arguments(name, shape, dtype=torch.float32, device="cpu"):
-    arguments = (
-        map_arguments(name, shape, dtype) if name in ON_MAPS else cast(clip_arguments(name, shape), dtype)
-    )
+    if name in ON_CLIPS:
+        arguments = cast(clip_arguments(name, shape), dtype)
+    else:
+        makers = {"tokens": token_arguments, "arcface": arcface_arguments}
+        arguments = makers.get(name, partial(map_arguments, name))(shape, dtype)
     return [argument.to(device) if torch.is_tensor(argument) else argument for argument in arguments]
 
 
@@ -134,15 +197,55 @@ def clip_arguments(name, shape):
 
 def map_arguments(name, shape, dtype):
     """As under autocast, the norm stays in fp32. Its weights have both signs."""
-    size = (shape.clips * shape.map_steps, shape.height, shape.width, shape.channels)
+    depth = [shape.depth] if shape.depth else []
+    size = (shape.clips * shape.map_steps, *depth, shape.height, shape.width, shape.channels)
     pixels = torch.randn(size) if shape.levels is None else torch.randint(shape.levels, size).float()
-    maps = to_maps(pixels + shape.offset).to(dtype)
-    weight, bias = torch.randn(2, shape.channels, dtype=torch.promote_types(dtype, torch.float32))
+    maps, wide = to_maps(pixels + shape.offset).to(dtype), torch.promote_types(dtype, torch.float32)
+    weight, bias = torch.randn(2, shape.channels, dtype=wide)
     if name == "horizontal_pool":
         norm = (weight, bias) if shape.norm else (None, None)
         return maps, *norm, shape.map_steps, shape.bands, shape.norm == "training", shape.slope
-    conv = (torch.randn(5, shape.channels, 3, 3) / shape.channels**0.5).to(dtype) if shape.conv else None
-    return maps, weight, bias, conv, shape.pool, shape.norm == "training", shape.slope
+    if name == "norm_add":
+        own_norm = torch.randn(2, shape.channels, dtype=wide) if shape.shortcut_norm else (None, None)
+        return maps, weight, bias, torch.randn_like(maps), *own_norm, shape
+    inputs = shape.channels // Conv(None, None, *shape.geometry).groups
+    conv = (torch.randn(6, inputs, *[3] * (maps.ndim - 2)) / inputs**0.5).to(dtype) if shape.conv else None
+    if name == "norm_activation":
+        return maps, weight, bias, conv, torch.randn(6).to(dtype) if shape.conv_bias else None, shape
+    first = torch.randn(shape.channels, *shape.stem).div(4).to(dtype)
+    frames = to_maps(torch.randint(shape.levels or 17, (*size[:-1], shape.stem[0])) + int(16 * shape.offset))
+    first_bias = torch.randn(shape.channels).to(dtype) if shape.conv_bias else None
+    return first, first_bias, weight, bias, conv, frames, shape
+
+
+def token_arguments(shape, dtype):
+    """As under autocast, the residual tokens and the biases stay in fp32."""
+    count, channels, wide = (
+        shape.clips * shape.parts,
+        shape.channels,
+        torch.promote_types(dtype, torch.float32),
+    )
+    update, residual = torch.randn(2, 2, count, channels, dtype=wide)
+    trend, lateral = torch.randn(count, channels), torch.randn(channels, channels) / channels**0.5
+    biases = torch.randn(3, channels, dtype=wide)
+    return (
+        update.to(dtype),
+        biases[:2],
+        residual + shape.offset,
+        trend.to(dtype),
+        lateral.to(dtype),
+        biases[2],
+    )
+
+
+def arcface_arguments(shape, dtype):
+    """The first feature points nearly at its own class, and the last one nearly away from it."""
+    features = torch.randn(shape.clips, shape.parts, shape.channels)
+    classifier = torch.randn(shape.parts, shape.classes, shape.channels) / 50
+    labels = torch.randint(shape.classes, (shape.clips,))
+    features[0, 0] += 200 * classifier[0, labels[0]]
+    features[-1, -1] -= 500 * classifier[-1, labels[-1]]
+    return features.to(dtype), classifier.to(dtype), labels, shape.scale
 
 
 def is_float(argument):

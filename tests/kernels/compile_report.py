@@ -6,6 +6,7 @@ It needs a process of its own, because a process that interprets Triton cannot c
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -16,14 +17,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gait_kernels import backend, settings
+from gait_kernels import Conv, backend, settings
+from gait_kernels.arcface import kernel as arcface
 from gait_kernels.batch_norm import kernel as batch_norm
 from gait_kernels.cross_attention import kernel as cross_attention
 from gait_kernels.decomposition import kernel as decomposition
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.horizontal_pool import kernel as horizontal_pool
+from gait_kernels.max_pool import kernel as max_pool
 from gait_kernels.norm_activation import kernel as norm_activation
 from gait_kernels.position_add import kernel as position_add
+from gait_kernels.stem import kernel as stem
+from gait_kernels.tokens import kernel as tokens
 from gait_kernels.two_streams import kernel as two_streams
 from gaitformer.config.model import ModelConfig
 from gaitformer.devices import autocast
@@ -38,19 +43,19 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-# (H, W, C) and whether a pool follows. The two layers of 128 channels are alike.
+# (H, W, C) and the pool that follows. The two layers of 128 channels are alike.
 PAPER_LAYERS = [
-    ((64, 44, 32), True),
-    ((16, 11, 256), False),
-    ((64, 44, 32), False),
-    ((32, 22, 64), False),
-    ((32, 22, 64), True),
-    ((16, 11, 128), False),
+    ((64, 44, 32), 2),
+    ((16, 11, 256), 1),
+    ((64, 44, 32), 1),
+    ((32, 22, 64), 1),
+    ((32, 22, 64), 2),
+    ((16, 11, 128), 1),
 ]
 PAPER_BANDS = (16, 8, 4, 2, 1)
 
 
-def on_clips(dtype, size, heads, padded, tokens=1, blocks=6):
+def on_clips(dtype, size, heads, padded, count=1, blocks=6):
     clips, parts, steps, channels = size
     frames = torch.empty(size, dtype=dtype)
     queries, table = frames.new_empty(clips, parts, heads, channels), frames.new_empty(30, channels)
@@ -64,8 +69,8 @@ def on_clips(dtype, size, heads, padded, tokens=1, blocks=6):
     cross_attention.forward(frames, queries, lengths)
     cross_attention.backward(queries, frames, queries, lengths)
     if steps <= 32:
-        queries = frames.new_empty(2, heads, clips, parts, tokens, channels)
-        _, means, trend = two_streams.prepare(frames, table, numbers, windows, lengths, tokens)
+        queries = frames.new_empty(2, heads, clips, parts, count, channels)
+        _, means, trend = two_streams.prepare(frames, table, numbers, windows, lengths, count)
         _, p = two_streams.attend(frames, means, windows, lengths, queries)
         _, factors = two_streams.attend_backward(queries, frames, windows, p)
         two_streams.frames_gradient(trend, windows, lengths, (factors,) * blocks, *[(queries,) * blocks] * 2)
@@ -74,29 +79,83 @@ def on_clips(dtype, size, heads, padded, tokens=1, blocks=6):
 def on_maps(dtype, layers, last, bands, steps=2):
     for size, pool in layers:
         pixels, vector = torch.empty(steps, *size, dtype=dtype), torch.empty(size[2])
-        coefficients = batch_norm.coefficients(pixels, vector, vector, 1e-5, False)
-        out = norm_activation.forward(pixels, coefficients, pool)
-        partials = norm_activation.backward_sums(out, pixels, coefficients, pool, out)
-        norm_activation.backward(out, pixels, coefficients, partials[0], pool)
+        totals, picked, places = batch_norm.moments(pixels, vector, pool)
+        coefficients = batch_norm.coefficients(totals, vector, vector, 1e-5, False)
+        picked = picked if pool > 1 else pixels
+        out = norm_activation.forward(picked, coefficients, 0.01)
+        partials = norm_activation.backward_sums(out, picked, coefficients, 0.01, out)
+        norm_activation.backward(out, pixels, coefficients, partials[0], 0.01, pool, places)
     pixels = torch.empty(steps, *last, dtype=dtype)
     for coefficients in [torch.empty(6, last[2])] + [None] * (bands != PAPER_BANDS):
         out = horizontal_pool.forward(pixels, coefficients, steps, bands)
         horizontal_pool.backward(out, pixels, coefficients, False, bands)
 
 
+def on_stem(dtype, size, window, channels, stride=1, steps=2):
+    frames = torch.empty(steps, *size, dtype=dtype)
+    matrix, coefficients = frames.new_empty(math.prod(window) * size[-1], channels), torch.empty(6, channels)
+    geometry = Conv(torch.empty(1, 1, *window), None, stride, window[0] // 2).geometry()
+    layer = frames, matrix, window, geometry
+    stem.moments(*layer)
+    out = stem.forward(*layer, coefficients, 0.01)
+    stem.backward_sums(*layer, coefficients, 0.01, out, out)
+
+
+def on_tokens(dtype, count, channels, classes):
+    update, residual = torch.empty(2, count, channels, dtype=dtype), torch.empty(2, count, channels)
+    bias, lateral = torch.empty(2, channels), update.new_empty(channels, channels)
+    _, normed, inverse_stds = tokens.add_norm(update, bias, residual)
+    tokens.add_norm_backward(normed, inverse_stds, residual, normed)
+    tokens.merge(update, bias, residual, update[0], lateral, bias[0])
+    tokens.merge_backward(normed, inverse_stds, residual, normed, update[0], lateral)
+    for grad in (None, update.repeat(1, 1, 2)):
+        tokens.bias_gelu(update.repeat(1, 1, 2), bias.repeat(1, 2), grad)
+    inputs = residual[:1], torch.empty(1, classes, channels)
+    products = torch.float32 if dtype == torch.float32 else torch.float16, 16 * triton.cdiv(classes, 16)
+    loss, *saved = arcface.forward(*inputs, torch.zeros(count, dtype=torch.int64), 32.0, 0.3, 0.1, *products)
+    arcface.backward(loss, *inputs, *saved, 32.0)
+
+
+def pool_alone(pixels, pool):
+    max_pool.backward(*max_pool.forward(pixels, pool), pool, *pixels.shape[1:3])
+
+
 def paper(dtype, layers=1):
     on_clips(dtype, (2, 31, 30, 256), 8, False)
     on_maps(dtype, PAPER_LAYERS[:layers], (16, 11, 256), PAPER_BANDS)
+    on_stem(dtype, (64, 44, 1), (5, 5), 32)
+    on_tokens(dtype, 2, 256, 40)
+    pixels = torch.empty(2, 64, 44, 32, dtype=dtype)
+    pool_alone(pixels, 3)
+    norm_activation.forward(pixels, torch.empty(6, 32), 0.01, 2)  # as in inference
+
+
+def residual(dtype):
+    """The stems of GaitBase, of a ResNet and of a 3D network; the 3x3 pool; and both kinds of shortcut."""
+    on_stem(dtype, (64, 44, 1), (3, 3), 64)
+    on_stem(dtype, (224, 224, 3), (7, 7), 64, stride=2)
+    on_stem(dtype, (4, 64, 44, 1), (3, 3, 3), 32)
+    on_maps(dtype, [((64, 44, 64), 3)], (16, 11, 256), PAPER_BANDS)
+    pixels, coefficients = torch.empty(2, 16, 11, 256, dtype=dtype), torch.empty(6, 256)
+    norm_activation.forward(pixels, coefficients, 0.0, 3)
+    for own_norm in (None, coefficients):
+        norm_activation.forward(pixels, coefficients, 0.0, 1, pixels, own_norm)
+    for saved in ((pixels, None, None), (None, pixels, coefficients)):
+        norm_activation.shortcut_sums(pixels, pixels, coefficients, 0.0, *saved)
 
 
 def awkward():
-    on_clips(torch.float16, (3, 2, 29, 300), 24, True, tokens=3, blocks=2)
-    on_maps(torch.float16, [((15, 5, 300), True)], (15, 5, 7), (5, 1))
+    on_clips(torch.float16, (3, 2, 29, 300), 24, True, count=3, blocks=2)
+    on_maps(torch.float16, [((15, 5, 300), 2), ((15, 5, 7), 3)], (15, 5, 7), (5, 1))
+    on_stem(torch.float16, (15, 5, 3), (4, 3), 70, stride=3)
+    on_tokens(torch.float16, 3, 300, 7)
 
 
 def ones():
     on_clips(torch.float16, (1, 1, 1, 1), 1, True, blocks=1)
-    on_maps(torch.float16, [((1, 1, 1), False)], (1, 1, 1), (1,), steps=1)
+    on_maps(torch.float16, [((1, 1, 1), 1), ((1, 1, 1), 3)], (1, 1, 1), (1,), steps=1)
+    on_stem(torch.float16, (1, 1, 1, 1), (1, 1, 1), 1, steps=1)
+    on_tokens(torch.float16, 1, 1, 1)
 
 
 def whole_model(dtype):
@@ -107,6 +166,7 @@ def whole_model(dtype):
         with torch.no_grad():
             model.eval()(torch.zeros(1, 2, 64, 44))
         model.tpa(torch.zeros(1, 31, 40, 256, requires_grad=True)).sum().backward()
+    on_tokens(dtype, 2, 256, 40)
 
 
 # These cards run only some of the kernels, so the model chooses. Both precisions are defaults there.
@@ -123,6 +183,8 @@ SM_90_CASES = {
     "paper fp32, every layer": lambda: paper(torch.float32, 6),
     "paper fp16": lambda: paper(torch.float16),
     "ones": ones,
+    "residual bf16": lambda: residual(torch.bfloat16),
+    "residual fp32": lambda: residual(torch.float32),
 }
 
 
@@ -181,6 +243,10 @@ def main(target):
         for steps in range(1, 301):
             on_clips(torch.bfloat16, (1 + steps % 3, 1 + steps % 17, steps, 256), 8, True)
             on_maps(torch.bfloat16, PAPER_LAYERS[:1], (16, 11, 256), PAPER_BANDS, steps)
+        for steps in (1, 2, 16, 17):
+            on_stem(torch.bfloat16, (steps, 64, 44, 1), (3, 3, 3), 32, steps=steps)
+            pool_alone(torch.empty(steps, 64, 44, 32, dtype=torch.bfloat16), 3)
+            on_tokens(torch.bfloat16, steps, 256, steps)
         variants = sorted({kernel.hash: kernel.name for kernel in compiled}.values())
         torch.set_float32_matmul_precision("high")
         cases["paper tf32"] = report(lambda: on_clips(torch.float32, (2, 31, 30, 256), 8, False))

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from gait_kernels import norm_activate, without_triton
+from gait_kernels import Conv, norm_activate, stem_activate, without_triton
 from gait_kernels.batch_norm.reference import BatchNorm
 from gait_kernels.maps import to_maps
 from gait_kernels.settings import DEFAULTS, Setting
+from gait_kernels.stem import algebra
+from gait_kernels.stem import reference as stem_reference
 from tests.helpers import relative_error
 
 both_paths = pytest.mark.parametrize("path", [nullcontext, without_triton])
@@ -35,6 +37,18 @@ def test_running_statistics_follow_pytorch_s(triton_device, path, momentum):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@both_paths
+def test_a_stem_s_running_statistics_are_those_of_its_convolution(triton_device, monkeypatch, path):
+    monkeypatch.setattr("gait_kernels.stem.algebra._FEWEST_OUTPUTS", 0)
+    conv = nn.Conv2d(2, 16, 3, 2, 1).to(triton_device)
+    ours, theirs = (nn.BatchNorm2d(16).to(triton_device) for _ in range(2))
+    frames = torch.rand(3, 2, 9, 8, device=triton_device)
+    theirs(conv(frames))
+    with path():
+        stem_activate(frames, Conv(conv.weight, conv.bias, 2, 1), ours)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_the_pytorch_path_is_accurate_on_silhouettes(training):
     """PyTorch's channels-last kernels for the CPU are off by 1e-3 and more here."""
@@ -48,6 +62,20 @@ def test_the_pytorch_path_is_accurate_on_silhouettes(training):
 
     exact = results(nn.BatchNorm2d(8).double(), maps.double().contiguous(), grad.double())
     assert max(map(relative_error, results(BatchNorm(8), maps, grad), exact)) < 1e-5
+
+
+def test_the_stem_s_algebra_is_accurate_on_silhouettes():
+    frames, first = (torch.rand(100, 1, 64, 44) < 0.3).float(), nn.Conv2d(1, 8, 5).weight
+    grad = frames * torch.randn(100, 8, 64, 44) + 0.1
+
+    def results(operation, dtype):
+        weight, norm = first.to(dtype), BatchNorm(8, dtype=dtype)
+        output = operation(frames.to(dtype), Conv(weight, padding=2), norm, 1, None, 1.0)[0]
+        return output, *torch.autograd.grad(output, [weight, *norm.parameters()], grad.to(dtype))
+
+    exact = results(stem_reference.stem_activate, torch.float64)
+    errors = list(map(relative_error, results(algebra.stem_activate, torch.float32), exact))
+    assert max(errors) < 1e-5
 
 
 def exact_moments(pixels):
@@ -66,10 +94,10 @@ def test_twenty_million_values_with_an_offset(interpreter, triton_device, monkey
 
     if interpreter:  # its time goes by the number of tiles
         monkeypatch.setitem(DEFAULTS, "moments", Setting(2**19, 4))
-        monkeypatch.setattr(kernel, "channel_tile", lambda *_: 1)
+        monkeypatch.setattr("gait_kernels.max_pool.kernel.channel_tile", lambda *_: 1)
     pixels = silhouettes(7680, 1, offset=1000.0).to(triton_device)
     (mean, variance), (true_mean, true_variance) = (
-        mean_and_variance(kernel.moments(pixels)),
+        mean_and_variance(kernel.moments(pixels, None, 1)[0]),
         exact_moments(pixels),
     )
     assert (mean - true_mean).abs() < 1e-5 * true_variance.sqrt()
@@ -80,7 +108,7 @@ def test_moments_add_up_across_devices(triton_device):
     from gait_kernels.batch_norm import kernel
 
     shares = [silhouettes(frames, 3, offset).to(triton_device) for frames, offset in ((1, 100.0), (3, 101.0))]
-    got = mean_and_variance(sum(map(kernel.moments, shares)))
+    got = mean_and_variance(sum(kernel.moments(share, None, 1)[0] for share in shares))
     torch.testing.assert_close(got, exact_moments(torch.cat(shares)), rtol=2e-6, atol=0)
 
 

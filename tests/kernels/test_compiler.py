@@ -17,7 +17,8 @@ KERNELS = sorted(
     _attend _attend_backward_one_tile _attend_backward_queries _attend_backward_frames
     _prepare_streams _attend_streams _attend_streams_backward _streams_gradient
     _sum_moments _finish_moments _activate _activate_backward_sums _activate_backward
-    _pool_bands _pool_bands_backward
+    _pool_bands _pool_bands_backward _max_pool _max_pool_backward _stem_moments _stem _stem_backward
+    _add_norm _add_norm_backward _lateral_input _bias_gelu _unit_rows _arcface
     """.split()  # noqa: SIM905
 )
 # Consumer NVIDIA cards allow a block 99 KB, and gfx942 64 KB.
@@ -49,7 +50,8 @@ def test_every_kernel_compiles_fits_shared_memory_and_has_no_atomics(target):
 def test_what_a_v100_or_a_t4_launches_fits_its_shared_memory(target, shared):
     kernels = launches(target)
     names = {kernel["name"] for kernel in kernels}
-    assert names == {name for name in KERNELS if not re.search("attend|streams|decompose", name)}
+    left_out = "attend|streams|decompose|stem|max_pool"  # those with products, and the pool after a stem
+    assert names == {name for name in KERNELS if not re.search(left_out, name)}
     assert [kernel for kernel in kernels if kernel["shared"] > shared] == []
 
 
@@ -63,8 +65,9 @@ def test_torch_compile_builds_the_model_for_a_gpu(path, clips):
     assert built["kernels"] > 0 and built["operators"] == (ours if path == "fused" else [])
 
 
-def test_no_spills_at_the_paper_s_shapes():
-    assert [kernel for kernel in launches("sm_90", "paper") if kernel["stack"]] == []
+@pytest.mark.parametrize("network", ["paper", "residual"])
+def test_no_spills_in_the_paper_s_model_or_in_residual_networks(network):
+    assert [kernel for kernel in launches("sm_90", network) if kernel["stack"]] == []
 
 
 def test_128_bit_loads_at_the_paper_s_shapes():
@@ -84,5 +87,5 @@ def test_attention_uses_tensor_cores_unless_full_fp32_is_asked_for(dtype, expect
 
 
 def test_each_kernel_compiles_once_for_all_lengths_and_batch_sizes():
-    both_passes = "_pool_bands_backward"
-    assert report("sm_90")["variants"] == sorted([*KERNELS, both_passes])
+    two_uses = ["_pool_bands_backward", "_add_norm", "_add_norm_backward", "_bias_gelu", "_unit_rows"]
+    assert report("sm_90")["variants"] == sorted([*KERNELS, *two_uses])

@@ -108,7 +108,7 @@ def test_the_last_of_many_maps(interpreter, name, frames):
         if name == "horizontal_pool":
             return horizontal_pool.backward(grad, to_pixels(maps), None, False, shape.bands)[0]
         return norm_activation.backward(
-            to_pixels(grad), to_pixels(maps), coefficients, coefficients[:2], True
+            to_pixels(grad), to_pixels(maps), coefficients, coefficients[:2], 0.01, 2
         )
 
     assert torch.equal(gradient(large_grad, large_maps)[-1], gradient(grad, maps)[0])
@@ -126,12 +126,31 @@ def test_sums_over_maps_reach_past_int32(interpreter):
     def last_partial_sums(pixels):
         launches = []
         with intercepting(lambda launch: (launch.start(), launches.append(launch))):
-            batch_norm.moments(pixels)
+            batch_norm.moments(pixels, None, 1)
         return launches[0].arguments[1][-1], norm_activation.backward_sums(
-            pixels, pixels, coefficients, False, None
+            pixels, pixels, coefficients, 0.01
         )[-1]
 
     torch.testing.assert_close(last_partial_sums(large), last_partial_sums(small), rtol=0, atol=0)
+
+
+@needs_products
+def test_the_stem_reaches_past_int32(interpreter):
+    from gait_kernels.stem import kernel
+
+    small = torch.randn(1, 64, 64, 4, device=needs_room(interpreter)).half()
+    matrix, coefficients = torch.randn_like(small[0, :36, :16, 0]), torch.rand(6, 16, device=small.device)
+    layer, grad = (matrix.contiguous(), (3, 3), (1, 2, 1, 1, 1, 1, 1)), torch.randn(1, 64, 32, 16).to(small)
+    if interpreter:
+        interpreter.last_programs = 2
+
+    def results(count):
+        frames = at_the_end(small, 0, count)
+        out = kernel.forward(frames, *layer, coefficients, 0.01)[-1].clone()
+        sums = kernel.backward_sums(frames, *layer, coefficients, 0.01, at_the_end(grad, 0, count), None)
+        return out, sums[-1]
+
+    torch.testing.assert_close(results(2**17 + 1), results(1), rtol=0, atol=0)
 
 
 @needs_products

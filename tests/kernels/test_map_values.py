@@ -11,6 +11,7 @@ from torch import nn
 from gait_kernels import norm_activate, pool_bands, without_triton
 from gait_kernels.folded import fold_layer
 from gait_kernels.horizontal_pool import reference
+from gait_kernels.stem import algebra
 from tests.helpers import relative_error
 from tests.kernels.cases import (
     FLOORS,
@@ -19,6 +20,8 @@ from tests.kernels.cases import (
     assert_matches_reference,
     every_map_operation,
     make_arguments,
+    make_grads,
+    outputs_and_gradients,
     shapes_and_dtypes,
 )
 
@@ -42,6 +45,56 @@ SHAPES = {
 @shapes_and_dtypes(SHAPES)
 def test_matches_reference(triton_device, name, dtype, shape):
     assert_matches_reference(name, make_arguments(name, SHAPES[shape], dtype, triton_device))
+
+
+RESIDUAL = {
+    "3x3 pool": ("norm_activation", Shape(pool=3, height=7, width=6, slope=0.0, levels=3, two_readers=True)),
+    "3x3 pool, frozen": ("norm_activation", Shape(pool=3, height=4, width=5, norm="frozen", levels=3)),
+    "3x3 pool of one pixel": ("norm_activation", Shape(clips=4, pool=3, height=1, width=1, conv=False)),
+    "strided conv": ("norm_activation", Shape(pool=0, geometry=((2, 1), (1, 2), (1, 2), 2), conv_bias=True)),
+    "3D": ("norm_activation", Shape(pool=0, depth=3, geometry=((1, 2, 2), 1), two_readers=True)),
+    "identity shortcut": ("norm_add", Shape(shortcut_norm=False, slope=0.0, channels=70, height=30)),
+    "shortcut with a norm": ("norm_add", Shape(offset=3.0)),
+    "frozen 3D block": ("norm_add", Shape(depth=3, norm="frozen", slope=0.0)),
+    "no activation": ("norm_add", Shape(slope=1.0, shortcut_norm=False)),
+    "paper's stem": ("stem", Shape(clips=1, channels=32, height=36, width=30, pool=0, levels=2)),
+    "stem with two readers": ("stem", Shape(stem=(2, 3, 3), pool=0, slope=0.0, two_readers=True)),
+    "ResNet's stem": (
+        "stem",
+        Shape(stem=(3, 7, 7), stem_geometry=(2, 3), height=9, width=12, pool=3, slope=0.0),
+    ),
+    "stem with a bias": (
+        "stem",
+        Shape(stem=(2, 4, 4), stem_geometry=((1, 2), (3, 1), (2, 1)), conv_bias=True),
+    ),
+    "frozen stem": ("stem", Shape(channels=70, norm="frozen", conv_bias=True, conv=False, pool=0)),
+    "3D stem": ("stem", Shape(depth=5, stem=(1, 3, 3, 3), stem_geometry=((2, 1, 1), 1), pool=0)),
+    "stem of one weight": ("stem", Shape(stem=(1, 1, 1), stem_geometry=(1, 0), norm="frozen", pool=0)),
+    "stem on an offset": ("stem", Shape(offset=4.0, stem=(1, 3, 3), stem_geometry=(1, 0), height=9, pool=0)),
+}
+
+
+@shapes_and_dtypes(RESIDUAL)
+def test_stems_and_residual_blocks_match_the_reference(triton_device, dtype, shape):
+    name, sizes = RESIDUAL[shape]
+    assert_matches_reference(name, make_arguments(name, sizes, dtype, triton_device))
+
+
+@pytest.mark.parametrize("shape", [key for key, (name, _) in RESIDUAL.items() if name == "stem"])
+def test_the_stem_s_algebra_for_a_cpu_is_exact(monkeypatch, shape):
+    monkeypatch.setattr(algebra, "_MOST_PRODUCTS_PER_CHANNEL", 10**4)
+    monkeypatch.setattr(algebra, "_FEWEST_OUTPUTS", 0)
+    monkeypatch.setattr(algebra, "_PIXELS_PER_SUM", 1)
+    arguments = make_arguments("stem", RESIDUAL[shape][1], torch.float64)
+    grads = make_grads("stem", arguments)
+    got, expected = (outputs_and_gradients(f, arguments, grads) for f in OPERATIONS["stem"])
+    torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_3x3_pool_never_picks_its_padding(triton_device):
+    maps = torch.full((1, 1, 3, 3), -2.0, device=triton_device).requires_grad_()
+    norm_activate(maps, identity_norm(triton_device), pool=3, slope=0.5).sum().backward()
+    assert_gradient(maps, [[[[0.5, 0.5, 0], [0.5, 0.5, 0], [0, 0, 0]]]])
 
 
 @pytest.mark.parametrize("dtype", FLOORS, ids=str)

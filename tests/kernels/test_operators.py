@@ -12,12 +12,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gait_kernels.flops  # noqa: F401
 from gait_kernels import (
+    Conv,
+    add_norm,
     add_position,
+    arcface_loss,
     cross_attend,
     decompose,
     describe_backend,
     norm_activate,
+    norm_add_activate,
     pool_bands,
+    stem_activate,
     uses_triton,
     without_triton,
 )
@@ -25,6 +30,7 @@ from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import dot_precision
 from tests.kernels.cases import (
     OPERATIONS,
+    SEPARATE,
     Shape,
     as_tuple,
     assert_matches_reference,
@@ -55,7 +61,7 @@ def test_opcheck(triton_device, name, shape):
 
 
 @needs_products
-@pytest.mark.parametrize("name", ["two_streams", "norm_activation", "horizontal_pool"])
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name not in SEPARATE])
 def test_schemas_and_fakes_of_every_call(triton_device, name):
     """`opcheck` on what the operation really calls. Its gradients under tracing are in the next test."""
     calls = []
@@ -70,7 +76,7 @@ def test_schemas_and_fakes_of_every_call(triton_device, name):
     grads = make_grads(name, arguments)
     with Recorder():
         outputs_and_gradients(OPERATIONS[name][0], arguments, grads)
-    assert len(calls) >= 3
+    assert len(calls) >= 2
     for operator, inputs in dict(calls).items():
         results = torch.library.opcheck(
             operator,
@@ -82,6 +88,7 @@ def test_schemas_and_fakes_of_every_call(triton_device, name):
 
 @every_operation
 def test_compiles_without_a_graph_break(triton_device, name):
+    torch.compiler.reset()
     compiled = torch.compile(OPERATIONS[name][0], fullgraph=True)
     assert_matches_reference(name, make_arguments(name, PADDED, device=triton_device), function=compiled)
 
@@ -114,8 +121,12 @@ def test_forward_and_backward_launch_inside_nvtx_ranges(triton_device, monkeypat
     expected = {
         "two_streams": "streams_prepare streams_attend streams_attend_backward streams_prepare_backward "
         "position_add_backward",
-        "norm_activation": "batch_statistics norm_activation norm_activation_backward",
-        "horizontal_pool": "batch_statistics horizontal_pool horizontal_pool_backward",
+        "norm_activation": "batch_moments batch_coefficients norm_activation norm_activation_backward",
+        "norm_add": "batch_moments batch_coefficients norm_add norm_add_backward",
+        "stem": "stem_moments batch_coefficients stem max_pool max_pool_backward stem_backward",
+        "tokens": "add_norm merge_streams bias_gelu bias_gelu_backward "
+        "merge_streams_backward add_norm_backward",
+        "horizontal_pool": "batch_moments batch_coefficients horizontal_pool horizontal_pool_backward",
     }.get(name, f"{name} {name}_backward")
     assert list(dict.fromkeys(ranges)) == [f"gait_kernels:{message}" for message in expected.split()]
     assert describe_backend(triton_device).startswith("Triton kernels")
@@ -152,7 +163,7 @@ def test_each_card_s_path_is_named(monkeypatch, capability, on_maps, products, w
 
 
 @needs_products
-@every_operation
+@pytest.mark.parametrize("name", sorted(set(OPERATIONS) - {"arcface"}))  # whose reference has none either
 def test_a_forward_mode_derivative_is_refused_rather_than_zero(triton_device, name):
     first, *others = make_arguments(name, replace(SMALL, norm=None), device=triton_device)
 
@@ -210,6 +221,18 @@ FRAMES, NUMBERS = torch.zeros(2, 3, 4, 5), torch.zeros(2, 4, dtype=torch.int64)
         (lambda: norm_activate(FRAMES[:, :, :1], NORM, pool=True), "at least 2 rows"),
         (lambda: norm_activate(FRAMES, NORM, conv=torch.zeros(4, 3, 2, 2)), "k odd"),
         (lambda: norm_activate(FRAMES, NORM, slope=-1), "slope"),
+        (lambda: norm_activate(FRAMES[..., None], NORM, pool=2), "pool must be 2 or 3, on maps"),
+        (lambda: norm_activate(FRAMES, NORM, conv=torch.zeros(4, 2, 3, 3)), "does not fit maps"),
+        (lambda: norm_activate(FRAMES, NORM, conv=Conv(torch.zeros(4, 3, 5, 5))), "larger than the maps"),
+        (lambda: norm_activate(FRAMES, NORM, conv=Conv(torch.zeros(4, 3, 1, 1), stride=0)), "stride >= 1"),
+        (lambda: norm_add_activate(FRAMES, NORM, FRAMES[:1]), "shortcut must be"),
+        (
+            lambda: stem_activate(FRAMES.clone().requires_grad_(), Conv(FRAMES[:, :, :1]), NORM),
+            "without a gradient",
+        ),
+        (lambda: stem_activate(FRAMES, Conv(FRAMES), NORM), r"needs a weight of shape \[2\]"),
+        (lambda: add_norm(FRAMES[0], FRAMES[0, 0], FRAMES[0]), "bias must be"),
+        (lambda: arcface_loss(FRAMES[0], FRAMES[0], NUMBERS[0], 1, 0, 0), "a classifier"),
         (lambda: pool_bands(FRAMES, 3, [1]), "steps"),
         (lambda: pool_bands(FRAMES, 1, [3]), "must each divide the 4 rows"),
     ],

@@ -67,7 +67,8 @@ def test_triton_counts_the_same_macs_as_pytorch(triton_device):
 
     with without_triton():
         expected = count()
-    assert count() == pytest.approx(expected, rel=1e-3)
+    queries_again = (len(model.tpa.blocks) - 1) * 2 * len(frames) * model.parts * model.tpa.channels**2
+    assert count() == pytest.approx(expected + queries_again, rel=1e-3)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from bench.measure import peak_bytes
-from gaitformer.training import arcface
-from gaitformer.training.arcface import add_angular_margin, arcface_loss
+from gait_kernels.arcface import reference as arcface
+from gait_kernels.arcface.reference import add_angular_margin, arcface_loss
 
 
 def test_arcface_is_equation_9():
@@ -25,7 +25,7 @@ def test_gradients_are_those_of_the_plain_form(monkeypatch, classes, scale):
     classifier = torch.randn(5, classes, 4, dtype=torch.float64, requires_grad=True)
     labels = torch.randint(classes, (6,))
 
-    cosines = torch.einsum("npd,pcd->npc", directions, F.normalize(classifier, dim=2))
+    cosines = torch.einsum("npd,pcd->npc", F.normalize(directions, dim=2), F.normalize(classifier, dim=2))
     own = F.one_hot(labels, classes).bool()[:, None]
     logits = scale * torch.where(own, add_angular_margin(cosines, 0.3), cosines)
     expected = F.cross_entropy(logits.flatten(0, 1), labels.repeat_interleave(5), label_smoothing=0.1)

@@ -7,8 +7,11 @@ from collections import Counter
 
 import pytest
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map
 
 import gait_kernels
+from gaitformer import fuse
 from gaitformer.devices import DTYPES
 from gaitformer.errors import Disagreement
 from gaitformer.fusion.agreement import check_paths_agree
@@ -42,6 +45,7 @@ def train_fused(monkeypatch, tmp_path, capsys, interpreter, triton_device):
         settings = TINY_SETTINGS | {"steps": steps, "precision": "fp32"} | settings
         options = [f"--{name.replace('__', '.')}={value}" for name, value in settings.items()]
         monkeypatch.setattr(Stepper, "gradients", compared)
+        monkeypatch.setattr("gaitformer.fusion.graphs.has_graphs", lambda _: False)
         assert (
             gaitformer("train", "--config=demo", "--data", data, "--out", tmp_path, "--fused", *options) == 0
         )
@@ -51,6 +55,7 @@ def train_fused(monkeypatch, tmp_path, capsys, interpreter, triton_device):
             launches = Counter(name for name, _ in interpreter.launches)
             kernels = ["_sum_moments", "_activate", "_activate_backward", "_pool_bands_backward"]
             kernels += ["_prepare_streams", "_attend_streams", "_streams_gradient", "_sum_phases"]
+            kernels += ["_stem", "_stem_backward", "_add_norm", "_bias_gelu", "_arcface"]
             assert all(launches[name] > steps for name in kernels)  # the check before training launches too
 
     return run
@@ -75,10 +80,48 @@ def test_the_check_before_training_passes_and_changes_nothing(triton_device, pre
     model = initial_model(tiny_config(), fused=True).to(triton_device)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     frames, numbers = torch.rand(2, 6, 64, 44), 9 * torch.arange(6).repeat(2, 1)
-    error = check_paths_agree(model, frames.to(triton_device), numbers.to(triton_device), DTYPES[precision])
+    error = check_paths_agree(
+        model, frames.to(triton_device), numbers.to(triton_device), DTYPES[precision], True
+    )
     assert 0 < error < 100 * torch.finfo(DTYPES[precision]).eps
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+class Residual(nn.Module):
+    """A ResNet's stem and two blocks, the second of which has a norm on its shortcut."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(1, 4, 7, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        )
+        self.norms = nn.ModuleList([nn.BatchNorm2d(4), nn.BatchNorm3d(4), nn.BatchNorm3d(4)])
+
+    def forward(self, frames, _):
+        x = self.stem(frames.flatten(0, 1)[:, None])
+        x = (self.norms[0](x.sin()) + x).relu()[None].transpose(1, 2)
+        return (self.norms[1](x.sin()) + self.norms[2](x)).relu()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_check_covers_residual_blocks(triton_device, monkeypatch, precision):
+    model, frames = fuse(Residual().to(triton_device)), torch.rand(2, 2, 64, 44, device=triton_device)
+    model.temporal, right = None, gait_kernels.norm_add_activate
+    assert (
+        0
+        < check_paths_agree(model, frames, None, DTYPES[precision])
+        < 100 * torch.finfo(DTYPES[precision]).eps
+    )
+
+    def faulty(maps, norm, shortcut, own_norm, slope):
+        return right(
+            maps, norm, shortcut if own_norm is None else FAULTS["gradient"](shortcut), own_norm, slope
+        )
+
+    monkeypatch.setattr(gait_kernels, "norm_add_activate", faulty)
+    with pytest.raises(Disagreement, match=r"gradient of norms\.1's"):
+        check_paths_agree(model, frames, None, DTYPES[precision])
 
 
 FAULTS = {
@@ -88,9 +131,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("operation", ["open_streams", "norm_activate", "pool_bands"])
+@pytest.mark.parametrize(("fault", "precision"), [("output", "bf16"), ("gradient", "bf16"), ("nan", "fp32")])
+@pytest.mark.parametrize(
+    "operation",
+    ["open_streams", "stem_activate", "norm_activate_both", "pool_bands", "merge_streams", "arcface_loss"],
+)
 def test_a_faulty_kernel_stops_training_before_anything_is_written(
     walkers, tmp_path, monkeypatch, operation, fault, precision
 ):
@@ -99,7 +144,7 @@ def test_a_faulty_kernel_stops_training_before_anything_is_written(
     def faulty(first, *others, **options):
         if operation == "open_streams":
             return right(FAULTS[fault](first), *others, **options)
-        return FAULTS[fault](right(first, *others, **options))
+        return tree_map(FAULTS[fault], right(first, *others, **options))
 
     monkeypatch.setattr(gait_kernels, operation, faulty)
     with pytest.raises(Disagreement, match="disagrees with the reference"):

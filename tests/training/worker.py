@@ -8,11 +8,13 @@ import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
 
 from gait_kernels import without_triton
+from gait_kernels.stem import algebra as stem
 from gaitformer import distributed, evaluate
 from gaitformer.data.sampling import build_sampler
 from gaitformer.errors import GaitFormerError
@@ -29,6 +31,7 @@ STEPS = {
     "reference": (False, False, 0),
     "fused": (True, False, 0),
     "triton": (True, True, 0),
+    "stem algebra": (True, False, 0),
     "chunks": (True, False, 2),
     "gaitgl": (True, False, 0, "gaitgl-tpa"),  # its norm is in the head
 }
@@ -82,9 +85,10 @@ def main(data, out, run):
     sequences = read_subjects(data, "1-4")
     with distributed.join("cpu"):
         names = [name for name in STEPS if name != "triton" or "TRITON_INTERPRET" in os.environ]
-        results = {
-            f"{name} {key}": x for name in names for key, x in one_step(sequences, *STEPS[name]).items()
-        }
+        results = {}
+        for name in names:
+            with patch.object(stem, "pays_off", lambda *_, taken=name == "stem algebra": taken):
+                results |= {f"{name} {key}": x for key, x in one_step(sequences, *STEPS[name]).items()}
         save_file(results, out / f"step-{distributed.rank()}")
         with without_triton():
             stop_and_resume(sequences, out)

@@ -1,9 +1,10 @@
-"""A norm as the kernels take it: per-channel coefficients, fp32 [6, C], with the rows that rows.py names.
+"""Turns a batch norm into the per-channel coefficients that the kernels apply (see rows.py).
 
-They carry no gradient. Each operator that applies them accounts in its own backward for their dependence on
-the batch, through INVERSE_COUNT, which is 0 for statistics that do not come from the batch.
+The coefficients carry no gradient. Each operator that applies them accounts in its own backward for their
+dependence on the batch, through INVERSE_COUNT, which is 0 for statistics that do not come from the batch.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from gait_kernels.batch_norm.reference import count_batch, is_synchronized, upda
 from gait_kernels.batch_norm.rows import MEAN, UNBIASED_VARIANCE
 from gait_kernels.launch import launch
 from gait_kernels.maps import to_pixels
+from gait_kernels.max_pool.reference import empty_picks
 
 
 class Normalization(NamedTuple):
-    """(x - MEAN) SCALE + BIAS. The weight and the bias are here only to receive their gradients."""
+    """A norm as operators take it. The weight and the bias are here only to receive their gradients."""
 
     coefficients: Tensor | None = None
     weight: Tensor | None = None
@@ -25,15 +27,21 @@ class Normalization(NamedTuple):
 
 
 def normalization(maps: Tensor, norm: Any) -> Normalization:
-    """In training, this takes the batch's statistics and updates the running ones."""
+    """The coefficients of `norm` for `maps`. In training, this also updates the running statistics."""
+    totals = moments(to_pixels(maps.detach()), norm.weight.detach(), 1)[0] if norm.training else None
+    return from_moments(totals, maps.shape, norm)
+
+
+def from_moments(totals: Tensor | None, shape: Sequence[int], norm: Any) -> Normalization:
+    """The same from the `moments` of maps of `shape`, or from the running statistics if those are None."""
     weight, bias, shared = norm.weight.detach(), norm.bias.detach(), is_synchronized(norm)
-    if norm.training:
-        momentum = count_batch(maps, norm)
-        coefficients = forward(to_pixels(maps.detach()), weight, bias, norm.eps, shared)
-        update_running(norm, coefficients[MEAN], coefficients[UNBIASED_VARIANCE], momentum)
-    else:
+    if totals is None:
         inverse_std = (norm.running_var.float() + norm.eps).rsqrt()
         coefficients = _fixed(norm.running_mean, weight * inverse_std, bias, inverse_std)
+    else:
+        momentum = count_batch(shape, norm)
+        coefficients = batch_coefficients(totals, weight, bias, norm.eps, shared)
+        update_running(norm, coefficients[MEAN], coefficients[UNBIASED_VARIANCE], momentum)
     return Normalization(coefficients, norm.weight, norm.bias, shared)
 
 
@@ -47,18 +55,35 @@ def _fixed(mean: Tensor, scale: Tensor, bias: Tensor, inverse_std: Tensor) -> Te
     return torch.stack([row.float() for row in (mean, scale, bias, inverse_std, zeros, zeros)])
 
 
-def norm_gradients(ctx: Any, sums: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """The weight's and the bias's gradient, for an operator whose inputs start (maps, *Normalization)."""
-    return sums[0] if ctx.needs_input_grad[2] else None, sums[1] if ctx.needs_input_grad[3] else None
+def norm_gradients(ctx: Any, sums: Tensor, first: int = 1) -> tuple[Tensor | None, ...]:
+    """The gradients of a `Normalization` that is an operator's inputs `first` onward, from sums [2, C]."""
+    weight, bias = (sums[row] if ctx.needs_input_grad[first + 1 + row] else None for row in range(2))
+    return None, weight, bias, None
 
 
-@torch.library.custom_op("gait_kernels::batch_statistics", mutates_args=())
-def forward(pixels: Tensor, weight: Tensor, bias: Tensor, eps: float, synchronized: bool) -> Tensor:
+@torch.library.custom_op("gait_kernels::batch_moments", mutates_args=())
+def moments(pixels: Tensor, weight: Tensor, pool: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel's count, sum and sum of squares as fp64 [3, C]; and what a pool after the norm picks."""
     from gait_kernels.batch_norm import kernel
 
-    return launch("batch_statistics", kernel.coefficients, pixels, weight, bias, eps, synchronized)
+    totals, picked, places = launch("batch_moments", kernel.moments, pixels, weight, pool)
+    return totals, picked.to(pixels.dtype), places
 
 
-@forward.register_fake
-def _forward_fake(pixels: Tensor, *_: Any) -> Tensor:
-    return pixels.new_empty((6, pixels.shape[3]), dtype=torch.float32)
+@torch.library.custom_op("gait_kernels::batch_coefficients", mutates_args=())
+def batch_coefficients(
+    totals: Tensor, weight: Tensor, bias: Tensor, eps: float, synchronized: bool
+) -> Tensor:
+    from gait_kernels.batch_norm import kernel
+
+    return launch("batch_coefficients", kernel.coefficients, totals, weight, bias, eps, synchronized)
+
+
+@moments.register_fake
+def _moments_fake(pixels: Tensor, weight: Tensor, pool: int) -> tuple[Tensor, Tensor, Tensor]:
+    return pixels.new_empty((3, pixels.shape[-1]), dtype=torch.float64), *empty_picks(pixels, pool)
+
+
+@batch_coefficients.register_fake
+def _coefficients_fake(totals: Tensor, *_: Any) -> Tensor:
+    return totals.new_empty((6, totals.shape[1]), dtype=torch.float32)

@@ -5,7 +5,8 @@ register, which a silhouette's constant background drives off by a percent and m
 refuses CPU tensors. So here the same kernels sum each pixel apart, over a few frames, and fp64 does the rest.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,30 +33,41 @@ def is_synchronized(norm: Any) -> bool:
     return norm.training and wanted and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def count_batch(maps: Tensor, norm: Any) -> float:
-    """Count one more training batch, and return its weight in the running statistics."""
-    if maps.numel() <= maps.shape[1] and not is_synchronized(norm):
-        raise ValueError(f"batch norm needs more than one value a channel to train, got {list(maps.shape)}")
+def over_processes(sums: Tensor, synchronized: bool) -> Tensor:
+    """The total of every process's `sums` if the norm is synchronised, and otherwise `sums` itself."""
+    if synchronized:
+        sums = sums.clone()
+        dist.all_reduce(sums)
+    return sums
+
+
+def count_batch(shape: Sequence[int], norm: Any) -> float:
+    """Count one more training batch of maps of `shape`, and return its weight in the running statistics."""
+    if math.prod(shape) <= shape[1] and not is_synchronized(norm):
+        raise ValueError(f"batch norm needs more than one value a channel to train, got {list(shape)}")
     norm.num_batches_tracked.add_(1)
     return 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
 
 
 def update_running(norm: Any, mean: Tensor, unbiased_variance: Tensor, momentum: float) -> None:
-    norm.running_mean.lerp_(mean.to(norm.running_mean.dtype), momentum)
-    norm.running_var.lerp_(unbiased_variance.to(norm.running_var.dtype), momentum)
+    running = [norm.running_mean, norm.running_var]
+    if not torch.compiler.is_compiling():  # as in PyTorch's norm, an earlier call's backward must not object
+        running = [tensor.data for tensor in running]
+    torch._foreach_lerp_(
+        running, [mean.to(running[0].dtype), unbiased_variance.to(running[1].dtype)], momentum
+    )
 
 
 def batch_norm(maps: Tensor, norm: Any) -> Tensor:
-    """Apply `norm`, an affine batch norm module with running statistics, to [N, C] or [N, C, H, W]."""
-    momentum, shared = count_batch(maps, norm) if norm.training else 0.0, is_synchronized(norm)
+    """Apply `norm`, an affine batch norm module with running statistics, to maps [N, C, ...]."""
+    momentum, shared = count_batch(maps.shape, norm) if norm.training else 0.0, is_synchronized(norm)
     sums = (norm.training or torch.is_grad_enabled()) and getattr(norm, "exact_sums", True)
-    if not (shared or (sums and maps.is_cpu and maps.ndim == 4 and not torch.compiler.is_compiling())):
+    inexact = maps.is_cpu and (maps.ndim == 4 or (maps.ndim == 5 and maps.stride(1) == 1))
+    if not (shared or (sums and inexact and not torch.compiler.is_compiling())):
         running = norm.running_mean, norm.running_var
         return F.batch_norm(maps, *running, norm.weight, norm.bias, norm.training, momentum, norm.eps)
     if norm.training:
-        moments = _moments(maps.detach())
-        if shared:
-            dist.all_reduce(moments)
+        moments = over_processes(_moments(maps.detach()), shared)
         count, mean = moments[0], moments[1] / moments[0]
         variance = (moments[2] / count - mean**2).clamp(min=0)
         update_running(norm, mean, variance * count / (count - 1), momentum)
@@ -95,9 +107,16 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, count: Tensor,
-        eps: float, shared: bool,
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        maps: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        count: Tensor,
+        eps: float,
+        shared: bool,
+    ) -> Tensor:
         ctx.save_for_backward(maps, weight, mean.double(), (variance.double() + eps).rsqrt(), count)
         ctx.shared = shared
         mean, variance, weight, bias = (x.to(_wide(maps)) for x in (mean, variance, weight, bias))
@@ -119,9 +138,7 @@ class _Normalize(torch.autograd.Function):
                 g, block, means, None, None, means, inverse_stds, True, 0.0, [False, True, True]
             )
             own += torch.stack(sums).view(2, -1, channels).sum(dim=1, dtype=own.dtype)
-        totals = own.clone()
-        if ctx.shared:
-            dist.all_reduce(totals)
+        totals = over_processes(own, ctx.shared)
 
         scale = weight * inverse_std
         slope = -scale * inverse_std * totals[0] / count

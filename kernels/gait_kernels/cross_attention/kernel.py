@@ -33,9 +33,18 @@ _QUERY_TILE = 16
 
 @triton.jit
 def _products(
-    left_tile: Block, x: Block, left: Block, frames: Block, r: Block, rows: Block, t: Block, length: Block,
-    chunk: Block, C: constexpr, PRECISION: constexpr,
-) -> Block:  # fmt: skip
+    left_tile: Block,
+    x: Block,
+    left: Block,
+    frames: Block,
+    r: Block,
+    rows: Block,
+    t: Block,
+    length: Block,
+    chunk: Block,
+    C: constexpr,
+    PRECISION: constexpr,
+) -> Block:
     """left[r] frames[t]^T over all channels, given both tiles of this program's chunk."""
     TILE_C: constexpr = x.shape[1]
     CHUNKS: constexpr = (C + TILE_C - 1) // TILE_C
@@ -66,9 +75,19 @@ def _add_frames_gradient(
 
 @triton.jit(do_not_specialize=["parts", "steps", "rows"])
 def _attend(
-    frames: Block, queries: Block, lengths: Block, out: Block, parts: Block, steps: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
-) -> None:  # fmt: skip
+    frames: Block,
+    queries: Block,
+    lengths: Block,
+    out: Block,
+    parts: Block,
+    steps: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
+) -> None:
     matrix, tile, chunk = locate(tl.cdiv(rows, TILE_R), tl.cdiv(C, TILE_C))
     frames += matrix * steps * C
     queries += matrix * rows * C
@@ -92,10 +111,21 @@ def _attend(
 
 @triton.jit(do_not_specialize=["parts", "steps", "rows"])
 def _attend_backward_one_tile(
-    grad: Block, frames: Block, queries: Block, lengths: Block, d_frames: Block, d_queries: Block,
-    parts: Block, steps: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
-) -> None:  # fmt: skip
+    grad: Block,
+    frames: Block,
+    queries: Block,
+    lengths: Block,
+    d_frames: Block,
+    d_queries: Block,
+    parts: Block,
+    steps: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
+) -> None:
     """Both gradients, where all queries and all frames fit one tile."""
     matrix, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     frames += matrix * steps * C
@@ -128,10 +158,21 @@ def _softmax_gradient(
 
 @triton.jit(do_not_specialize=["parts", "steps", "rows"])
 def _attend_backward_queries(
-    grad: Block, frames: Block, queries: Block, lengths: Block, statistics: Block, d_queries: Block,
-    parts: Block, steps: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
-) -> None:  # fmt: skip
+    grad: Block,
+    frames: Block,
+    queries: Block,
+    lengths: Block,
+    statistics: Block,
+    d_queries: Block,
+    parts: Block,
+    steps: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
+) -> None:
     """One walk over the frames finds each query's statistics, and a second one du."""
     matrix, tile, chunk = locate(tl.cdiv(rows, TILE_R), tl.cdiv(C, TILE_C))
     frames += matrix * steps * C
@@ -172,10 +213,21 @@ def _attend_backward_queries(
 
 @triton.jit(do_not_specialize=["parts", "steps", "rows"])
 def _attend_backward_frames(
-    grad: Block, frames: Block, queries: Block, lengths: Block, statistics: Block, d_frames: Block,
-    parts: Block, steps: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
-) -> None:  # fmt: skip
+    grad: Block,
+    frames: Block,
+    queries: Block,
+    lengths: Block,
+    statistics: Block,
+    d_frames: Block,
+    parts: Block,
+    steps: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
+) -> None:
     matrix, tile, chunk = locate(tl.cdiv(steps, TILE_T), tl.cdiv(C, TILE_C))
     frames += matrix * steps * C
     queries += matrix * rows * C

@@ -14,7 +14,14 @@ from gait_kernels.launch import launch
 def cross_attend(frames: Tensor, queries: Tensor, lengths: Tensor | None = None) -> Tensor:
     """softmax(queries frames^T) frames: the frames serve as both keys and values, and nothing is scaled.
 
-    frames [N, P, T, C], queries [N, P, R, C], lengths [N] (each at least 1) -> [N, P, R, C].
+    Args:
+        frames: [N, P, T, C].
+        queries: [N, P, R, C]. The result has their shape.
+        lengths: each clip's number of frames [N], at least 1, if the clips are padded.
+
+    Example:
+        >>> cross_attend(torch.randn(2, 3, 30, 8), torch.randn(2, 3, 4, 8)).shape
+        torch.Size([2, 3, 4, 8])
     """
     check_clips(frames, None, lengths)
     check_device("queries", queries, frames)

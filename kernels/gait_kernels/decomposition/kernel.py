@@ -44,9 +44,17 @@ def _add_band(total: Block, first: Block, stop: Block, s: Block, values: Block) 
 
 @triton.jit(do_not_specialize=["parts", "steps"], do_not_specialize_on_alignment=["firsts", "stops"])
 def _decompose(
-    frames: Block, firsts: Block, stops: Block, trend: Block, seasonal: Block, parts: Block, steps: Block,
-    C: constexpr, TILE_T: constexpr, TILE_C: constexpr,
-) -> None:  # fmt: skip
+    frames: Block,
+    firsts: Block,
+    stops: Block,
+    trend: Block,
+    seasonal: Block,
+    parts: Block,
+    steps: Block,
+    C: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+) -> None:
     matrix, tile, chunk = locate(tl.cdiv(steps, TILE_T), tl.cdiv(C, TILE_C))
     base = matrix * steps * C
     t, c = tile * TILE_T + tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
@@ -68,10 +76,19 @@ def _decompose(
     do_not_specialize_on_alignment=["firsts", "stops", "covering_firsts", "covering_stops"],
 )
 def _decompose_backward(
-    d_trend: Block, d_seasonal: Block, firsts: Block, stops: Block, covering_firsts: Block,
-    covering_stops: Block, d_frames: Block, parts: Block, steps: Block,
-    C: constexpr, TILE_T: constexpr, TILE_C: constexpr,
-) -> None:  # fmt: skip
+    d_trend: Block,
+    d_seasonal: Block,
+    firsts: Block,
+    stops: Block,
+    covering_firsts: Block,
+    covering_stops: Block,
+    d_frames: Block,
+    parts: Block,
+    steps: Block,
+    C: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+) -> None:
     matrix, tile, chunk = locate(tl.cdiv(steps, TILE_T), tl.cdiv(C, TILE_C))
     clip, base = matrix // parts, matrix * steps * C
     s, c = tile * TILE_T + tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)

@@ -17,8 +17,17 @@ def decompose(
 ) -> tuple[Tensor, Tensor]:
     """Split frames into their moving average over one period, and the rest.
 
-    frames [N, P, T, C], frame_numbers [N, T] (never decreasing), lengths [N]
-    -> trend and seasonal part, each [N, P, T, C] and 0 on padding.
+    Args:
+        frames: [N, P, T, C].
+        frame_numbers: integers [N, T] that never decrease.
+        period: the width of the average, in frame numbers.
+        lengths: each clip's number of frames [N], if the clips are padded.
+
+    Returns:
+        The trend and the seasonal part, each [N, P, T, C] and 0 on padding.
+
+    Example:
+        >>> trend, seasonal = decompose(torch.randn(2, 3, 4, 8), torch.arange(4).repeat(2, 1), period=3)
     """
     check_clips(frames, frame_numbers, lengths)
     if period < 1:

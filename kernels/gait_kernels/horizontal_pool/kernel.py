@@ -71,10 +71,18 @@ def _load_column(
 
 @triton.jit(do_not_specialize=["steps"])
 def _pool_bands(
-    pixels: Block, coefficients: Block, out: Block, steps: Block,
-    H: constexpr, W: constexpr, C: constexpr, FIRST_PARTS: constexpr, TILE_H: constexpr, TILE_C: constexpr,
+    pixels: Block,
+    coefficients: Block,
+    out: Block,
+    steps: Block,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    FIRST_PARTS: constexpr,
+    TILE_H: constexpr,
+    TILE_C: constexpr,
     SLOPE: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     frame, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     h, c = tl.arange(0, TILE_H), chunk * TILE_C + tl.arange(0, TILE_C)
     pixels += frame * (H * W * C)
@@ -94,9 +102,18 @@ def _pool_bands(
 
 @triton.jit
 def _store_level(
-    out: Block, total: Block, peak: Block, h: Block, c: Block, steps: Block,
-    H: constexpr, W: constexpr, C: constexpr, FIRST: constexpr, STOP: constexpr,
-) -> None:  # fmt: skip
+    out: Block,
+    total: Block,
+    peak: Block,
+    h: Block,
+    c: Block,
+    steps: Block,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    FIRST: constexpr,
+    STOP: constexpr,
+) -> None:
     ROWS: constexpr = H // (STOP - FIRST)
     pooled = _over_bands(total, h, H, ROWS, False) * (1 / (ROWS * W)) + _over_bands(peak, h, H, ROWS, True)
     store_rows(out, (FIRST + h // ROWS).to(tl.int64) * steps, (h < H) & (h % ROWS == 0), c, C, pooled)
@@ -104,9 +121,18 @@ def _store_level(
 
 @triton.jit
 def _level_gradient(
-    grad: Block, peak: Block, ties: Block, h: Block, c: Block, steps: Block,
-    H: constexpr, W: constexpr, C: constexpr, FIRST: constexpr, STOP: constexpr,
-) -> tuple[Block, Block]:  # fmt: skip
+    grad: Block,
+    peak: Block,
+    ties: Block,
+    h: Block,
+    c: Block,
+    steps: Block,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    FIRST: constexpr,
+    STOP: constexpr,
+) -> tuple[Block, Block]:
     """What one band size gives to each pixel of a row, and what more to each of the row's maxima."""
     ROWS: constexpr = H // (STOP - FIRST)
     g = load_rows(grad, (FIRST + h // ROWS).to(tl.int64) * steps, h < H, c, C).to(tl.float32)
@@ -117,11 +143,21 @@ def _level_gradient(
 
 @triton.jit(do_not_specialize=["steps"])
 def _pool_bands_backward(
-    grad: Block, pixels: Block, coefficients: Block, partials: Block, sums: Block, d_pixels: Block,
+    grad: Block,
+    pixels: Block,
+    coefficients: Block,
+    partials: Block,
+    sums: Block,
+    d_pixels: Block,
     steps: Block,
-    H: constexpr, W: constexpr, C: constexpr, FIRST_PARTS: constexpr, TILE_H: constexpr, TILE_C: constexpr,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    FIRST_PARTS: constexpr,
+    TILE_H: constexpr,
+    TILE_C: constexpr,
     SLOPE: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Writes either `partials` or `d_pixels`."""
     frame, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     h, c = tl.arange(0, TILE_H), chunk * TILE_C + tl.arange(0, TILE_C)

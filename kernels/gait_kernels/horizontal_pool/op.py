@@ -10,7 +10,7 @@ from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, norm_gradients, normalization
 from gait_kernels.horizontal_pool import reference
 from gait_kernels.launch import launch
-from gait_kernels.maps import SLOPE, check_maps, check_slope, to_pixels
+from gait_kernels.maps import SLOPE, check_maps, check_slope, to_maps, to_pixels
 
 
 def pool_bands(
@@ -18,8 +18,18 @@ def pool_bands(
 ) -> Tensor:
     """Cut the height into each number of `bands`, and take mean + max of each band.
 
-    maps [N T, C, H, W], best channels-last, with T = `steps` -> [N, P, T, C], with P = sum(bands).
-    With `norm`, a batch norm module, that and LeakyReLU(slope) come first. A slope of 0 is ReLU.
+    Args:
+        maps: [N T, C, H, W]. Channels-last avoids a copy.
+        steps: the number of frames in a clip, T.
+        bands: the numbers of bands. Each must divide H.
+        norm, slope: a batch norm and LeakyReLU to apply first, as for `norm_activate`.
+
+    Returns:
+        [N, P, T, C], with P = sum(bands).
+
+    Example:
+        >>> pool_bands(torch.randn(2 * 30, 8, 16, 11), 30, [4, 2, 1]).shape
+        torch.Size([2, 7, 30, 8])
     """
     check_maps(maps, norm)
     check_slope(slope)
@@ -31,15 +41,22 @@ def pool_bands(
 
 
 def _in_triton(maps: Tensor, steps: int, bands: Sequence[int], norm: Any, slope: float) -> Tensor:
-    applied = Normalization() if norm is None else normalization(maps, norm)
-    return forward(to_pixels(maps), *applied, steps, list(bands), slope)
+    pixels = to_pixels(maps).contiguous()
+    applied = Normalization() if norm is None else normalization(to_maps(pixels), norm)
+    return forward(pixels, *applied, steps, list(bands), slope)
 
 
 @torch.library.custom_op("gait_kernels::horizontal_pool", mutates_args=())
 def forward(
-    pixels: Tensor, coefficients: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    synchronized: bool, steps: int, bands: list[int], slope: float = SLOPE,
-) -> Tensor:  # fmt: skip
+    pixels: Tensor,
+    coefficients: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    synchronized: bool,
+    steps: int,
+    bands: list[int],
+    slope: float = SLOPE,
+) -> Tensor:
     """pixels [N T, H, W, C], and a `Normalization`."""
     from gait_kernels.horizontal_pool import kernel
 
@@ -85,7 +102,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     d_pixels, sums = backward(grad, *ctx.saved_tensors, ctx.synchronized, ctx.bands, ctx.slope)
-    return d_pixels, None, *norm_gradients(ctx, sums), None, None, None, None
+    return d_pixels, *norm_gradients(ctx, sums), None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,1 +1,1 @@
-"""Batch norm, LeakyReLU and an optional 2x2 max pool: all that lies between two convolutions."""
+"""Batch norm, (Leaky)ReLU and an optional max pool: all that lies between two convolutions."""

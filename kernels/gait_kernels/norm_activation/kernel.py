@@ -1,14 +1,14 @@
-"""Norm, LeakyReLU and an optional 2x2 max pool in Triton, on pixels [F, H, W, C].
+"""Norm, activation and an optional max pool or shortcut in Triton, on pixels [F, ..., C].
 
-A program owns a tile of windows (of 2x2 pixels, or of one without the pool) and a chunk of channels.
-Forward reads the pixels once and writes the output. Nothing else is saved: the backward recomputes.
+A program owns a tile of cells (see max_pool/kernel.py) and a chunk of channels. The forward reads the pixels
+once and writes the output.
 
-Backward takes two passes, since each pixel's gradient needs sums over the whole batch. Both read the pixels
-and the output's gradient. The first writes partial sums, and also the output once more if a convolution
-needs it for its weight's gradient. The second writes the pixels' gradient.
+The backward takes two passes, since each pixel's gradient needs sums over the whole batch. The first reads
+the output's gradient and the pixels (after a pool, only the picked ones) and writes partial sums. If a
+convolution needs the output for its weight's gradient, that pass writes it again. The second pass writes the
+pixels' gradient. A pixel that is in no window still has its share in the statistics, and so a gradient.
 
-The activation never falls, so the pool can come before it. A window's gradient goes to its first maximum in
-row-major order. An odd last row or column is in no whole window, but still has its share in the statistics.
+The activation never falls, so the pool can come before it.
 """
 
 import torch
@@ -17,10 +17,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 from triton.language import tensor as Block
-from triton.language import tuple as Blocks
 
+from gait_kernels.batch_norm import rows
 from gait_kernels.batch_norm.kernel import (
-    CHANNEL_TILE,
     TILES_PER_SUM,
     leak,
     load_batch_terms,
@@ -28,160 +27,201 @@ from gait_kernels.batch_norm.kernel import (
     normalize,
     store_sums,
 )
-from gait_kernels.maps import SLOPE
-from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
+from gait_kernels.max_pool.kernel import (
+    Tiling,
+    load_sign,
+    load_window,
+    locate_cells,
+    pixel_at,
+    route_gradient,
+    window_at,
+)
+from gait_kernels.max_pool.reference import empty_pooled
+from gait_kernels.tiles import load_rows, load_tile, locate, store_rows, store_tile
 
-
-@triton.jit
-def _locate_windows(
-    first: Block, count: Block, H: constexpr, W: constexpr, SIDE: constexpr, TILE_R: constexpr
-) -> tuple[Block, Blocks, Block, Block]:
-    """For windows `first` onward: the first pixel, which pixels exist, the output, and if that does."""
-    ROWS: constexpr = (H + SIDE - 1) // SIDE
-    COLUMNS: constexpr = (W + SIDE - 1) // SIDE
-    index = (first % (ROWS * COLUMNS)).to(tl.int32) + tl.arange(0, TILE_R)  # int64 division is slow
-    frame = first // (ROWS * COLUMNS) + index // (ROWS * COLUMNS)
-    row, column = index // COLUMNS % ROWS, index % COLUMNS
-    inside = first + tl.arange(0, TILE_R) < count
-    right, below = inside & (column * SIDE + SIDE <= W), inside & (row * SIDE + SIDE <= H)
-    pixel = frame * (H * W) + (row * W + column) * SIDE
-    cell = frame * ((H // SIDE) * (W // SIDE)) + (row * (W // SIDE) + column)
-    return pixel, (inside, right, below, right & below), cell, right & below
-
-
-@triton.jit
-def _load_windows(
-    pixels: Block,
-    pixel: Block,
-    exists: Blocks,
-    norm: Blocks,
-    c: Block,
-    W: constexpr,
-    C: constexpr,
-    SIDE: constexpr,
-) -> tuple[Blocks, Block, Block, Block]:
-    """Each pixel minus the mean; then the first maximum's normalised value, centred value and place."""
-    best_centred, best = normalize(load_rows(pixels, pixel, exists[0], c, C), norm)
-    every: Blocks = (best_centred,)
-    place = tl.zeros(best.shape, tl.int32)
-    for k in tl.static_range(1, SIDE * SIDE):
-        centred, y = normalize(load_rows(pixels, pixel + k // SIDE * W + k % SIDE, exists[k], c, C), norm)
-        every += (centred,)
-        best_centred, place = tl.where(y > best, centred, best_centred), tl.where(y > best, k, place)
-        best = tl.maximum(best, y, propagate_nan=tl.PropagateNan.ALL)
-    return every, best, best_centred, place
+_SCALE = constexpr(rows.SCALE)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _activate(
-    pixels: Block, coefficients: Block, out: Block, count: Block,
-    H: constexpr, W: constexpr, C: constexpr, SIDE: constexpr, TILE_R: constexpr, TILE_C: constexpr,
+    pixels: Block,
+    coefficients: Block,
+    shortcut: Block,
+    shortcut_coefficients: Block,
+    out: Block,
+    count: Block,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    POOL: constexpr,
+    STRIDE: constexpr,
+    TILE_R: constexpr,
+    TILE_C: constexpr,
     SLOPE: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
-    pixel, exists, cell, whole = _locate_windows(block * TILE_R, count, H, W, SIDE, TILE_R)
-    y = _load_windows(pixels, pixel, exists, load_norm(coefficients, c, C), c, W, C, SIDE)[1]
-    store_rows(out, cell, whole, c, C, leak(y, y, SLOPE))
+    cells = locate_cells(block * TILE_R, count, H, W, STRIDE, TILE_R)
+    x = load_window(pixels, cells, load_sign(coefficients, _SCALE, c, C), c, H, W, C, POOL, STRIDE)[1]
+    y = normalize(x, load_norm(coefficients, c, C))[1]
+    index, exists = window_at(cells, 0, 0, H, W, POOL, STRIDE)
+    if shortcut is not None:
+        other = load_rows(shortcut, index, exists, c, C).to(tl.float32)
+        if shortcut_coefficients is not None:
+            other = normalize(other, load_norm(shortcut_coefficients, c, C))[1]
+        y += other
+    store_rows(out, index, exists, c, C, leak(y, y, SLOPE))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _activate_backward_sums(
-    grad: Block, pixels: Block, coefficients: Block, partials: Block, out: Block, count: Block,
-    H: constexpr, W: constexpr, C: constexpr, SIDE: constexpr, TILE_R: constexpr, TILE_C: constexpr,
+    grad: Block,
+    pixels: Block,
+    coefficients: Block,
+    partials: Block,
+    out: Block,
+    activated: Block,
+    shortcut: Block,
+    shortcut_coefficients: Block,
+    shortcut_partials: Block,
+    d_sum: Block,
+    count: Block,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    POOL: constexpr,
+    STRIDE: constexpr,
+    TILE_R: constexpr,
+    TILE_C: constexpr,
     SLOPE: constexpr,
     TILES: constexpr,
-) -> None:  # fmt: skip
+) -> None:
+    """With a shortcut, dy goes to `d_sum`. Its signs come from the output `activated`, unless the shortcut
+    has a norm: then `shortcut` is read in any case, for that norm's sums.
+    """
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
     norm = load_norm(coefficients, c, C)
     first = block * (TILES * TILE_R)
 
     products, gradients = tl.zeros((TILE_R, TILE_C), tl.float32), tl.zeros((TILE_R, TILE_C), tl.float32)
+    others = tl.zeros((TILE_R, TILE_C), tl.float32)
     for start in range(0, tl.minimum(count - first, TILES * TILE_R).to(tl.int32), TILE_R):
-        pixel, exists, cell, whole = _locate_windows(first + start, count, H, W, SIDE, TILE_R)
-        window = _load_windows(pixels, pixel, exists, norm, c, W, C, SIDE)
-        y, centred = window[1], window[2]
-        dy = leak(y, load_rows(grad, cell, whole, c, C).to(tl.float32), SLOPE)
+        r = first + start + tl.arange(0, TILE_R)
+        centred, y = normalize(load_tile(pixels, r, count, c, C), norm)
+        if shortcut is not None:
+            own_norm = load_norm(shortcut_coefficients, c, C)
+            other_centred, other = normalize(load_tile(shortcut, r, count, c, C), own_norm)
+            y += other
+        if activated is not None:
+            y = load_tile(activated, r, count, c, C).to(tl.float32)
+        dy = leak(y, load_tile(grad, r, count, c, C).to(tl.float32), SLOPE)
+        if d_sum is not None:
+            store_tile(d_sum, r, count, c, C, dy)
+            dy = dy.to(d_sum.dtype.element_ty).to(tl.float32)  # sum what the second pass will read
         products += dy * centred
         gradients += dy
+        if shortcut is not None:
+            others += dy * other_centred
         if out is not None:
-            store_rows(out, cell, whole, c, C, leak(y, y, SLOPE))
+            store_tile(out, r, count, c, C, leak(y, y, SLOPE))
     store_sums(partials, block, coefficients, products, gradients, c, C)
+    if shortcut is not None:
+        store_sums(shortcut_partials, block, shortcut_coefficients, others, gradients, c, C)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _activate_backward(
-    grad: Block, pixels: Block, coefficients: Block, sums: Block, d_pixels: Block, count: Block,
-    H: constexpr, W: constexpr, C: constexpr, SIDE: constexpr, TILE_R: constexpr, TILE_C: constexpr,
+    grad: Block,
+    pixels: Block,
+    coefficients: Block,
+    sums: Block,
+    places: Block,
+    d_pixels: Block,
+    count: Block,
+    H: constexpr,
+    W: constexpr,
+    C: constexpr,
+    POOL: constexpr,
+    STRIDE: constexpr,
+    TILE_R: constexpr,
+    TILE_C: constexpr,
     SLOPE: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
     norm = load_norm(coefficients, c, C)
     slope, offset = load_batch_terms(coefficients, sums, c, C)
-    pixel, exists, cell, whole = _locate_windows(block * TILE_R, count, H, W, SIDE, TILE_R)
+    cells = locate_cells(block * TILE_R, count, H, W, STRIDE, TILE_R)
 
-    every, y, _centred, place = _load_windows(pixels, pixel, exists, norm, c, W, C, SIDE)
-    dy = leak(y, load_rows(grad, cell, whole, c, C).to(tl.float32), SLOPE)
-    for k in tl.static_range(SIDE * SIDE):
-        dx = norm[1] * (tl.where(place == k, dy, 0.0) - (slope * every[k] + offset))
-        store_rows(d_pixels, pixel + k // SIDE * W + k % SIDE, exists[k], c, C, dx)
-
-
-class _Plan:
-    """The tiling of one launch, in which a program takes `tiles` tiles of windows."""
-
-    def __init__(self, pixels: Tensor, pool: bool, family: str, tiles: int = 1) -> None:
-        frames, height, width, channels = pixels.shape
-        if not pool:  # the shape of a frame does not matter then, so layers share a compiled kernel
-            frames, height, width = frames * height * width, 1, 1
-        side = 2 if pool else 1
-        windows = frames * triton.cdiv(height, side) * triton.cdiv(width, side)
-        tile = channel_tile(channels, CHANNEL_TILE)
-        rows = max(1, setting(family, pixels).tile * 2 // pixels.itemsize // (tile * side))
-        self.family, self.blocks = family, triton.cdiv(windows, tiles * rows)
-        self.programs = self.blocks * triton.cdiv(channels, tile)
-        self.sizes = (windows, height, width, channels, side, rows, tile)
+    window = load_window(pixels, cells, load_sign(coefficients, _SCALE, c, C), c, H, W, C, STRIDE, STRIDE)
+    routed = route_gradient(grad, places, window[2], cells, c, H, W, C, POOL, STRIDE)
+    for k in tl.static_range(STRIDE * STRIDE):
+        centred, y = normalize(window[0][k], norm)
+        dx = norm[1] * (leak(y, routed[k], SLOPE) - (slope * centred + offset))
+        index, exists = pixel_at(cells, k // STRIDE, k % STRIDE, H, W, STRIDE)
+        store_rows(d_pixels, index, exists, c, C, dx)
 
 
-def empty_output(pixels: Tensor, pool: bool) -> Tensor:
-    frames, height, width, channels = pixels.shape
-    return pixels.new_empty(frames, height >> pool, width >> pool, channels)
-
-
-def forward(pixels: Tensor, coefficients: Tensor, pool: bool, slope: float = SLOPE) -> Tensor:
-    out, plan = empty_output(pixels, pool), _Plan(pixels, pool, "norm_activation")
-    run(_activate, plan.family, plan.programs, pixels, coefficients, out, *plan.sizes, slope)
+def forward(
+    pixels: Tensor,
+    coefficients: Tensor,
+    slope: float,
+    pool: int = 1,
+    shortcut: Tensor | None = None,
+    shortcut_coefficients: Tensor | None = None,
+) -> Tensor:
+    out = empty_pooled(pixels, pool)
+    tensors = (pixels, coefficients, shortcut, shortcut_coefficients, out)
+    Tiling(pixels, pool, "norm_activation").run(_activate, tensors, slope)
     return out
 
 
 def backward_sums(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor, pool: bool, out: Tensor | None, slope: float = SLOPE
+    grad: Tensor, pixels: Tensor, coefficients: Tensor, slope: float, out: Tensor | None = None
 ) -> Tensor:
-    """The partial sums [blocks, 2, C]. `out`, if given, is filled with the forward's output."""
-    plan = _Plan(pixels, pool, "norm_activation_sums", TILES_PER_SUM)
-    partials = pixels.new_empty((plan.blocks, 2, pixels.shape[3]), dtype=torch.float32)
-    tensors = (grad, pixels, coefficients, partials, out)
-    run(_activate_backward_sums, plan.family, plan.programs, *tensors, *plan.sizes, slope, TILES_PER_SUM)
+    """The first pass: partial sums [blocks, 2, C]. It also fills `out` with the output, if that is given."""
+    tiling = Tiling(pixels, 1, "norm_activation_sums", TILES_PER_SUM)
+    partials = pixels.new_empty((tiling.blocks, 2, pixels.shape[-1]), dtype=torch.float32)
+    tiling.run(
+        _activate_backward_sums,
+        (grad, pixels, coefficients, partials, out, *[None] * 5),
+        slope,
+        TILES_PER_SUM,
+    )
     return partials
 
 
+def shortcut_sums(
+    grad: Tensor,
+    pixels: Tensor,
+    coefficients: Tensor,
+    slope: float,
+    activated: Tensor | None,
+    shortcut: Tensor | None,
+    shortcut_coefficients: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The first pass with a shortcut: the sum's gradient, and partial sums [norms, blocks, 2, C]."""
+    tiling, d_sum = Tiling(pixels, 1, "norm_activation_sums", TILES_PER_SUM), torch.empty_like(grad)
+    shape = (1 if shortcut is None else 2, tiling.blocks, 2, pixels.shape[-1])
+    partials = pixels.new_empty(shape, dtype=torch.float32)
+    own_norm = shortcut, shortcut_coefficients, None if shortcut is None else partials[1]
+    tensors = (grad, pixels, coefficients, partials[0], None, activated, *own_norm, d_sum)
+    tiling.run(_activate_backward_sums, tensors, slope, TILES_PER_SUM)
+    return d_sum, partials
+
+
 def backward(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor, sums: Tensor, pool: bool, slope: float = SLOPE
+    grad: Tensor,
+    pixels: Tensor,
+    coefficients: Tensor,
+    sums: Tensor,
+    slope: float,
+    pool: int = 1,
+    places: Tensor | None = None,
 ) -> Tensor:
-    d_pixels, plan = torch.empty_like(pixels), _Plan(pixels, pool, "norm_activation")
-    run(
-        _activate_backward,
-        plan.family,
-        plan.programs,
-        grad,
-        pixels,
-        coefficients,
-        sums,
-        d_pixels,
-        *plan.sizes,
-        slope,
-    )
+    """The second pass. Only the 3x3 pool needs `places`."""
+    d_pixels = torch.empty_like(pixels)
+    tensors = (grad, pixels, coefficients, sums, places if pool == 3 else None, d_pixels)
+    Tiling(pixels, pool, "norm_activation").run(_activate_backward, tensors, slope)
     return d_pixels

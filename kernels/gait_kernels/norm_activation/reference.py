@@ -1,4 +1,4 @@
-"""Batch norm, LeakyReLU and the max pool in plain PyTorch."""
+"""Batch norm, the activation, the max pool and the next convolution in plain PyTorch."""
 
 from typing import Any
 
@@ -6,14 +6,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gait_kernels.batch_norm.reference import batch_norm
+from gait_kernels.convolution import Conv, as_conv
 from gait_kernels.maps import SLOPE
+from gait_kernels.max_pool.reference import max_pool
+
+
+def activate_(maps: Tensor, slope: float) -> Tensor:
+    """LeakyReLU in place. A slope of 0 is ReLU, and a slope of 1 changes nothing."""
+    if slope == 1:
+        return maps
+    return F.leaky_relu_(maps, slope) if slope else F.relu_(maps)
+
+
+def norm_activate_both(
+    maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: float
+) -> tuple[Tensor, Tensor]:
+    maps = max_pool(activate_(batch_norm(maps, norm), slope), pool)
+    return maps, maps if conv is None else conv.apply(maps)
 
 
 def norm_activate(
-    maps: Tensor, norm: Any, pool: bool = False, conv: Tensor | None = None, slope: float = SLOPE
+    maps: Tensor, norm: Any, pool: int = False, conv: Tensor | Conv | None = None, slope: float = SLOPE
 ) -> Tensor:
-    maps = batch_norm(maps, norm)
-    maps = F.leaky_relu_(maps, slope) if slope else F.relu_(maps)
-    if pool:
-        maps = F.max_pool2d(maps, 2)
-    return maps if conv is None else F.conv2d(maps, conv.to(maps.dtype), padding=conv.shape[2] // 2)
+    return norm_activate_both(maps, norm, pool, None if conv is None else as_conv(conv), slope)[1]

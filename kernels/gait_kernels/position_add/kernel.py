@@ -28,9 +28,15 @@ def _phases(frame_numbers: Block, index: Block, mask: Block, period: Block) -> B
 
 @triton.jit
 def load_positioned(
-    frames: Block, table: Block, frame_numbers: Block, t: Block, length: Block, period: Block, c: Block,
+    frames: Block,
+    table: Block,
+    frame_numbers: Block,
+    t: Block,
+    length: Block,
+    period: Block,
+    c: Block,
     C: constexpr,
-) -> Block:  # fmt: skip
+) -> Block:
     """Steps t of one clip's part with their positions added, in fp32 and 0 on padding."""
     phases = _phases(frame_numbers, t, t < length, period)
     position = load_rows(table, phases, t < length, c, C)
@@ -39,10 +45,18 @@ def load_positioned(
 
 @triton.jit(do_not_specialize=["parts", "steps", "period"])
 def _add_position(
-    frames: Block, table: Block, frame_numbers: Block, lengths: Block, out: Block,
-    parts: Block, steps: Block, period: Block,
-    C: constexpr, TILE_T: constexpr, TILE_C: constexpr,
-) -> None:  # fmt: skip
+    frames: Block,
+    table: Block,
+    frame_numbers: Block,
+    lengths: Block,
+    out: Block,
+    parts: Block,
+    steps: Block,
+    period: Block,
+    C: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+) -> None:
     matrix, tile, chunk = locate(tl.cdiv(steps, TILE_T), tl.cdiv(C, TILE_C))
     clip, base = matrix // parts, matrix * steps * C
     t, c = tile * TILE_T + tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
@@ -53,9 +67,16 @@ def _add_position(
 
 @triton.jit(do_not_specialize=["parts", "steps"])
 def _sum_parts(
-    grad: Block, lengths: Block, d_frames: Block, sums: Block, parts: Block, steps: Block,
-    C: constexpr, TILE_T: constexpr, TILE_C: constexpr,
-) -> None:  # fmt: skip
+    grad: Block,
+    lengths: Block,
+    d_frames: Block,
+    sums: Block,
+    parts: Block,
+    steps: Block,
+    C: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+) -> None:
     clip, tile, chunk = locate(tl.cdiv(steps, TILE_T), tl.cdiv(C, TILE_C))
     t, c = tile * TILE_T + tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
     length = clip_length(lengths, clip, steps)
@@ -72,9 +93,15 @@ def _sum_parts(
 
 @triton.jit(do_not_specialize=["count", "period"])
 def _sum_phases(
-    sums: Block, frame_numbers: Block, d_table: Block, count: Block, period: Block,
-    C: constexpr, TILE_T: constexpr, TILE_C: constexpr,
-) -> None:  # fmt: skip
+    sums: Block,
+    frame_numbers: Block,
+    d_table: Block,
+    count: Block,
+    period: Block,
+    C: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+) -> None:
     phase, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
 

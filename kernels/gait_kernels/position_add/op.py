@@ -16,7 +16,15 @@ def add_position(
 ) -> Tensor:
     """Add row `frame_number mod period` of `table` to every part of each frame.
 
-    frames [N, P, T, C], table [period, C], frame_numbers [N, T], lengths [N] -> [N, P, T, C], 0 on padding.
+    Args:
+        frames: [N, P, T, C].
+        table: [period, C].
+        frame_numbers: integers [N, T].
+        lengths: each clip's number of frames [N], if the clips are padded. The result is 0 on padding.
+
+    Example:
+        >>> add_position(torch.zeros(2, 3, 4, 8), torch.randn(30, 8), torch.arange(4).repeat(2, 1)).shape
+        torch.Size([2, 3, 4, 8])
     """
     check_clips(frames, frame_numbers, lengths)
     check_table(table, frames)

@@ -83,10 +83,23 @@ def _query_rows(r: Block, matrix: Block, clips: Block, parts: Block, tokens: Blo
 
 @triton.jit(do_not_specialize=[*_SIZES, "period"])
 def _prepare_streams(
-    frames: Block, table: Block, frame_numbers: Block, windows: Block, lengths: Block, centred: Block,
-    means: Block, trend: Block, period: Block, clips: Block, parts: Block, steps: Block, tokens: Block,
-    C: constexpr, TILE_T: constexpr, TILE_C: constexpr,
-) -> None:  # fmt: skip
+    frames: Block,
+    table: Block,
+    frame_numbers: Block,
+    windows: Block,
+    lengths: Block,
+    centred: Block,
+    means: Block,
+    trend: Block,
+    period: Block,
+    clips: Block,
+    parts: Block,
+    steps: Block,
+    tokens: Block,
+    C: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+) -> None:
     matrix, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     clip, base = matrix // parts, matrix * steps * C
     t, c = tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
@@ -106,9 +119,16 @@ def _prepare_streams(
 
 @triton.jit
 def _times_frames_transposed(
-    left: Block, places: Block, wanted: Block, centred: Block, t: Block, steps: Block,
-    C: constexpr, TILE_C: constexpr, PRECISION: constexpr,
-) -> Block:  # fmt: skip
+    left: Block,
+    places: Block,
+    wanted: Block,
+    centred: Block,
+    t: Block,
+    steps: Block,
+    C: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
+) -> Block:
     total = tl.zeros((places.shape[0], t.shape[0]), tl.float32)
     for start in range(0, C, TILE_C):
         c = start + tl.arange(0, TILE_C)
@@ -119,11 +139,25 @@ def _times_frames_transposed(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _attend_streams(
-    centred: Block, means: Block, windows: Block, lengths: Block, queries: Block, out: Block, saved_p: Block,
-    clips: Block, parts: Block, steps: Block, tokens: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
+    centred: Block,
+    means: Block,
+    windows: Block,
+    lengths: Block,
+    queries: Block,
+    out: Block,
+    saved_p: Block,
+    clips: Block,
+    parts: Block,
+    steps: Block,
+    tokens: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
     EXACT: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     matrix, tile, _ = locate(tl.cdiv(rows, TILE_R), 1)
     r, t = tile * TILE_R + tl.arange(0, TILE_R), tl.arange(0, TILE_T)
     places, seasonal = _query_rows(r, matrix, clips, parts, tokens), 2 * r >= rows
@@ -148,11 +182,24 @@ def _attend_streams(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _attend_streams_backward(
-    grad: Block, centred: Block, windows: Block, saved_p: Block, d_queries: Block, factors: Block,
-    clips: Block, parts: Block, steps: Block, tokens: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
+    grad: Block,
+    centred: Block,
+    windows: Block,
+    saved_p: Block,
+    d_queries: Block,
+    factors: Block,
+    clips: Block,
+    parts: Block,
+    steps: Block,
+    tokens: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
     EXACT: constexpr,
-) -> None:  # fmt: skip
+) -> None:
     matrix, tile, _ = locate(tl.cdiv(rows, TILE_R), 1)
     r, t = tile * TILE_R + tl.arange(0, TILE_R), tl.arange(0, TILE_T)
     places, seasonal = _query_rows(r, matrix, clips, parts, tokens), 2 * r >= rows
@@ -176,10 +223,24 @@ def _attend_streams_backward(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _streams_gradient(
-    d_trend: Block, windows: Block, lengths: Block, factors: Blocks, grads: Blocks, queries: Blocks,
-    d_frames: Block, clips: Block, parts: Block, steps: Block, tokens: Block, rows: Block,
-    C: constexpr, TILE_R: constexpr, TILE_T: constexpr, TILE_C: constexpr, PRECISION: constexpr,
-) -> None:  # fmt: skip
+    d_trend: Block,
+    windows: Block,
+    lengths: Block,
+    factors: Blocks,
+    grads: Blocks,
+    queries: Blocks,
+    d_frames: Block,
+    clips: Block,
+    parts: Block,
+    steps: Block,
+    tokens: Block,
+    rows: Block,
+    C: constexpr,
+    TILE_R: constexpr,
+    TILE_T: constexpr,
+    TILE_C: constexpr,
+    PRECISION: constexpr,
+) -> None:
     """`factors`, `grads` and `queries` are tuples, with a tensor for each block."""
     matrix, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     t, c = tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
@@ -249,9 +310,13 @@ def attend_backward(grad: Tensor, centred: Tensor, windows: Tensor, p: Tensor) -
 
 
 def frames_gradient(
-    d_trend: Tensor, windows: Tensor, lengths: Tensor | None, factors: tuple[Tensor, ...],
-    grads: tuple[Tensor, ...], queries: tuple[Tensor, ...],
-) -> Tensor:  # fmt: skip
+    d_trend: Tensor,
+    windows: Tensor,
+    lengths: Tensor | None,
+    factors: tuple[Tensor, ...],
+    grads: tuple[Tensor, ...],
+    queries: tuple[Tensor, ...],
+) -> Tensor:
     clips, parts, tokens, channels = d_trend.shape
     steps, rows = windows.shape[2], count_rows(queries[0]) if queries else 0
     d_frames = d_trend.new_empty(clips, parts, steps, channels)

@@ -7,32 +7,48 @@ three of them, and answers with its factors as their gradients. A slot must serv
 do not add; `attend` sees to that.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gait_kernels.backend import dispatch
-from gait_kernels.clips import STEP_TILE, check_clips
+from gait_kernels.backend import dispatch, uses_triton
+from gait_kernels.clips import STEP_TILE, check_clips, check_like
 from gait_kernels.cross_attention.op import cross_attend
 from gait_kernels.decomposition.op import decompose
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import launch
 from gait_kernels.position_add import op as position_add
+from gait_kernels.tokens.op import product
 from gait_kernels.two_streams import algebra, reference
 from gait_kernels.two_streams.reference import Streams
 
 
 def open_streams(
-    frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None, *,
-    heads: int, tokens: int, blocks: int,
-) -> Streams:  # fmt: skip
+    frames: Tensor,
+    table: Tensor,
+    frame_numbers: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    heads: int,
+    tokens: int,
+    blocks: int,
+) -> Streams:
     """Add positions, and split off the trend, for `blocks` calls of the result's `attend`.
 
-    frames [N, P, T, C], table [period, C], frame_numbers [N, T] (never decreasing), lengths [N] (at least 1).
-    Up to 32 steps, the three operations are merged. Longer clips go through them one by one.
+    Up to 32 frames, the three operations are merged. Longer clips go through them one by one.
+
+    Args:
+        frames, table, frame_numbers, lengths: as for `add_position`. Frame numbers never decrease.
+        heads, tokens, blocks: TAM's numbers of heads (H), of tokens (K) and of blocks.
+
+    Example:
+        >>> clips = torch.randn(2, 3, 4, 8), torch.randn(30, 8), torch.arange(4).repeat(2, 1)
+        >>> streams = open_streams(*clips, heads=5, tokens=1, blocks=1)
+        >>> streams.attend(torch.randn(2, 5, 2, 3, 1, 8)).shape  # [stream, H, N, P, K, C]
+        torch.Size([2, 5, 2, 3, 1, 8])
     """
     check_clips(frames, frame_numbers, lengths)
     position_add.check_table(table, frames)
@@ -40,34 +56,41 @@ def open_streams(
         raise ValueError(f"heads, tokens and blocks must be at least 1, got {heads}, {tokens} and {blocks}")
     clips, parts, steps, channels = frames.shape
     shape, device = (2, heads, clips, parts, tokens, channels), frames.device
+    merged = statically_known_true(steps <= STEP_TILE)
+    takes_factors = merged and uses_triton(device, products=True)
     arguments = (frames, table, frame_numbers, lengths, tokens)
-    if statically_known_true(steps <= STEP_TILE):
+    if merged:
         in_triton = partial(_in_triton, heads=heads, blocks=blocks)
         streams = dispatch(in_triton, algebra.open_streams, *arguments, products=True)
     else:
         with torch.autocast(device.type, enabled=False):
             streams = reference.open_streams(*arguments, (position_add.add_position, decompose, cross_attend))
-    dtype, calls_left = frames.dtype, list(range(blocks))
+    calls_left = list(range(blocks))
 
-    def attend(queries: Tensor) -> Tensor:
-        if (queries.shape, queries.dtype, queries.device) != (shape, dtype, device):
-            raise ValueError(
-                f"queries must be {dtype} {list(shape)} on {device}, "
-                f"got {queries.dtype} {list(queries.shape)} on {queries.device}"
-            )
+    def attend(queries: Tensor, keys: Tensor | None = None) -> Tensor:
+        factors = []
+        if keys is not None:
+            factors = [queries.detach(), keys.detach()] if takes_factors else []
+            queries = product(queries, keys).view(shape)
+        check_like("queries", queries, shape, streams.trend)
         if not calls_left:
             raise ValueError(f"the streams were opened for {blocks} blocks, and each may attend once")
         calls_left.pop()
         with torch.autocast(device.type, enabled=False):
-            return streams.attend(queries)
+            return streams.attend(queries, *factors)
 
     return Streams(streams.trend, attend)
 
 
 def _in_triton(
-    frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tensor | None, tokens: int, heads: int,
+    frames: Tensor,
+    table: Tensor,
+    frame_numbers: Tensor,
+    lengths: Tensor | None,
+    tokens: int,
+    heads: int,
     blocks: int,
-) -> Streams:  # fmt: skip
+) -> Streams:
     windows = trend_windows(frame_numbers, table.shape[0], lengths)
     needs_slots = torch.is_grad_enabled() and (frames.requires_grad or table.requires_grad)
     centred, means, trend, *others = prepare(
@@ -75,9 +98,9 @@ def _in_triton(
     )
     slots = list(others)  # torch 2.11 traces `others` as a tuple
 
-    def attend_once(queries: Tensor) -> Tensor:
+    def attend_once(queries: Tensor, q: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
         own = [slots.pop(0) if needs_slots else None for _ in range(3)]
-        return attend(centred, means, windows, lengths, queries, *own)[0]
+        return attend(centred, means, windows, lengths, queries, q, keys, *own)[0]
 
     return Streams(trend, attend_once)
 
@@ -92,9 +115,15 @@ def _slots(frames: Tensor, tokens: int, heads: int, blocks: int) -> list[Tensor]
 
 @torch.library.custom_op("gait_kernels::streams_prepare", mutates_args=())
 def prepare(
-    frames: Tensor, table: Tensor, frame_numbers: Tensor, windows: Tensor, lengths: Tensor | None,
-    tokens: int, heads: int, blocks: int,
-) -> list[Tensor]:  # fmt: skip
+    frames: Tensor,
+    table: Tensor,
+    frame_numbers: Tensor,
+    windows: Tensor,
+    lengths: Tensor | None,
+    tokens: int,
+    heads: int,
+    blocks: int,
+) -> list[Tensor]:
     """The frames with positions minus their mean over time, that mean, the pooled trend, and the slots."""
     from gait_kernels.two_streams import kernel
 
@@ -117,10 +146,18 @@ def prepare_backward(
 
 @torch.library.custom_op("gait_kernels::streams_attend", mutates_args=())
 def attend(
-    centred: Tensor, means: Tensor, windows: Tensor, lengths: Tensor | None, queries: Tensor,
-    factors_slot: Tensor | None, grad_slot: Tensor | None, queries_slot: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the softmax [N, P, 2 H K, 32] in fp32."""
+    centred: Tensor,
+    means: Tensor,
+    windows: Tensor,
+    lengths: Tensor | None,
+    queries: Tensor,
+    q: Tensor | None,
+    keys: Tensor | None,
+    factors_slot: Tensor | None,
+    grad_slot: Tensor | None,
+    queries_slot: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the softmax [N, P, 2 H K, 32] in fp32. If given, q @ keys are the queries."""
     from gait_kernels.two_streams import kernel
 
     out, p = launch("streams_attend", kernel.attend, centred, means, windows, lengths, queries)
@@ -178,19 +215,24 @@ def _differentiate_prepare(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor
 
 
 def _save_attend(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    centred, _, windows, _, queries, slot, *_ = inputs
+    centred, _, windows, _, queries, q, keys, slot, *_ = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(centred, windows, output[1], None if slot is None else queries)
+    for_frames = () if slot is None else (queries,) if q is None else (q, keys)
+    ctx.save_for_backward(centred, windows, output[1], *for_frames)
 
 
 def _differentiate_attend(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 8
-    centred, windows, p, queries = ctx.saved_tensors
+        return (None,) * 10
+    centred, windows, p, *for_frames = ctx.saved_tensors
     grad = grad.contiguous()  # here, since two launches read it
     d_queries, factors = attend_backward(grad, centred, windows, p)
-    return None, None, None, None, d_queries, *((None,) * 3 if queries is None else (factors, grad, queries))
+    if not for_frames:
+        return *[None] * 4, d_queries, *[None] * 5
+    with torch.autocast(grad.device.type, enabled=False):
+        queries = reduce(torch.bmm, for_frames).view(grad.shape)
+    return *[None] * 4, d_queries, None, None, factors, grad, queries
 
 
 prepare.register_autograd(_differentiate_prepare, setup_context=_save_prepare)

@@ -16,10 +16,12 @@ class Streams(NamedTuple):
 
     `attend` maps queries [2, H, N, P, K, C] to softmax(queries frames^T) frames, of the same shape. The
     frames are those with their positions added for queries[0], and their seasonal part for queries[1].
+    From `gait_kernels.open_streams`, it also takes the queries as two factors: `attend(q, keys)` with
+    q [2 H, N P K, d] and keys [2 H, d, C]. The kernels' backward then multiplies them again, and saves less.
     """
 
     trend: Tensor
-    attend: Callable[[Tensor], Tensor]
+    attend: Callable[..., Tensor]
 
 
 def stretch_weights(frames: Tensor, stretches: int, lengths: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -40,9 +42,13 @@ def pool_time(frames: Tensor, stretches: int, lengths: Tensor | None) -> Tensor:
 
 
 def open_streams(
-    frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tensor | None, tokens: int,
+    frames: Tensor,
+    table: Tensor,
+    frame_numbers: Tensor,
+    lengths: Tensor | None,
+    tokens: int,
     operations: tuple[Callable[..., Any], ...] = (add_position, decompose, cross_attend),
-) -> Streams:  # fmt: skip
+) -> Streams:
     add, split, attend_one = operations
     full = add(frames, table, frame_numbers, lengths)
     trend, seasonal = split(full, frame_numbers, table.shape[0], lengths)

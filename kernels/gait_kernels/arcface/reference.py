@@ -1,26 +1,28 @@
-"""ArcFace (Eq. 9) that holds the logits [P, N, classes] once, and no normalised copy of the classifier."""
+"""ArcFace in plain PyTorch. It holds the logits [P, N, classes] once, and no copy of the classifier."""
 
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK_ELEMENTS = 2**24  # of the backward's temporaries
-_MIN_NORM = 1e-12
+MIN_NORM, MIN_SINE_SQUARED = 1e-12, 1e-7
 
 
 def add_angular_margin(cosines: Tensor, margin: float) -> Tensor:
     """cos(theta + margin). Past theta + margin = pi, where that would rise again, it goes on falling."""
-    sines = (1 - cosines**2).clamp(min=1e-7).sqrt()
+    sines = (1 - cosines**2).clamp(min=MIN_SINE_SQUARED).sqrt()
     shifted = cosines * math.cos(margin) - sines * math.sin(margin)
     return torch.where(cosines > -math.cos(margin), shifted, cosines + math.cos(margin) - 1)
 
 
 def arcface_loss(
-    directions: Tensor, classifier: Tensor, labels: Tensor, scale: float, margin: float, smoothing: float
+    features: Tensor, classifier: Tensor, labels: Tensor, scale: float, margin: float, smoothing: float
 ) -> Tensor:
-    """Eq. 9, averaged over sequences and parts, for unit vectors [N, P, D] and classes [P, classes, D]."""
+    """Eq. 9, averaged over sequences and parts, for features [N, P, D] and classes [P, classes, D]."""
+    directions = F.normalize(features, dim=2, eps=MIN_NORM)
     own, total, others = _Summaries.apply(directions.transpose(0, 1), classifier, labels, scale)
     target = scale * add_angular_margin(own, margin)
     mean_logit = (scale * (total - own) + target) / classifier.shape[1]
@@ -35,7 +37,7 @@ class _Summaries(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, directions: Tensor, classifier: Tensor, labels: Tensor, scale: float) -> Any:
-        inverse_norms = classifier.norm(dim=2).clamp(min=_MIN_NORM).reciprocal()[:, None]
+        inverse_norms = classifier.norm(dim=2).clamp(min=MIN_NORM).reciprocal()[:, None]
         cosines = torch.bmm(directions, classifier.mT).mul_(inverse_norms)
         places = labels[None, :, None].expand(len(classifier), -1, 1)
         own, total = cosines.gather(2, places), cosines.sum(dim=2)

@@ -1,0 +1,167 @@
+"""Describes a convolution, and runs one inside another operator so that its input need not be saved.
+
+An operator "spans" the convolution that reads its output. PyTorch still computes that convolution. In the
+backward, the operator's first kernel writes the convolution's input again, in a pass that it makes anyway.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gait_kernels.clips import check_device
+from gait_kernels.maps import to_maps, to_pixels
+
+
+class Conv(NamedTuple):
+    """A 2D or 3D convolution with zero padding. The fields are the arguments of `F.conv2d`, in order."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: int | Sequence[int] = 1
+    padding: int | Sequence[int] = 0
+    dilation: int | Sequence[int] = 1
+    groups: int = 1
+
+    def geometry(self) -> list[int]:
+        """Each axis's stride, then each one's padding and dilation, then the groups: what operators take."""
+        axes = self.weight.ndim - 2
+        sizes = [[x] if isinstance(x, int) else list(x) for x in (self.stride, self.padding, self.dilation)]
+        return [n for size in sizes for n in (size * axes if len(size) == 1 else size)] + [self.groups]
+
+    def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """[F, C, ...] -> [F, O, ...]."""
+        return shape[0], self.weight.shape[0], *output_size(shape[2:], self.weight.shape[2:], self.geometry())
+
+    def apply(self, maps: Tensor) -> Tensor:
+        """Convolve in the dtype of `maps`."""
+        bias = None if self.bias is None else self.bias.to(maps.dtype)
+        return torch.convolution(
+            maps, self.weight.to(maps.dtype), bias, *convolution_arguments(self.geometry())
+        )
+
+
+def as_conv(conv: Tensor | Conv) -> Conv:
+    """A bare weight stands for the convolution that keeps the size of its input."""
+    if isinstance(conv, Conv):
+        return conv
+    if any(size % 2 == 0 for size in conv.shape[2:]):
+        raise ValueError(f"a bare conv weight must be [O, C, k, k] with k odd, got {list(conv.shape)}")
+    return Conv(conv, padding=[size // 2 for size in conv.shape[2:]])
+
+
+def check_conv(conv: Conv, shape: Sequence[int], maps: Tensor) -> None:
+    """Check that `conv` can read maps of `shape` on the device of `maps`."""
+    weight, geometry = conv.weight, conv.geometry()
+    check_device("conv", weight, maps)
+    if weight.ndim != len(shape) or weight.shape[1] * conv.groups != shape[1] or 0 in weight.shape:
+        raise ValueError(f"a conv weight {list(weight.shape)} does not fit maps {list(shape)}")
+    if conv.bias is not None and conv.bias.shape != weight.shape[:1]:
+        raise ValueError(f"conv's bias must be [{weight.shape[0]}], got {list(conv.bias.shape)}")
+    stride, padding, dilation = split_geometry(geometry)
+    if len(geometry) != 3 * weight.ndim - 5 or min(*stride, *dilation) < 1 or min(padding) < 0:
+        raise ValueError("conv needs a stride >= 1, a padding >= 0 and a dilation >= 1 for each axis")
+    if any(size < 1 for size in conv.output_shape(shape)[2:]):
+        raise ValueError(f"conv's kernel {list(weight.shape[2:])} is larger than the maps {list(shape)}")
+
+
+def split_geometry(geometry: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The strides, paddings and dilations."""
+    axes = len(geometry) // 3
+    return geometry[:axes], geometry[axes : 2 * axes], geometry[2 * axes : 3 * axes]
+
+
+def output_size(size: Sequence[int], kernel: Sequence[int], geometry: Sequence[int]) -> list[int]:
+    return [
+        (n + 2 * padding - dilation * (k - 1) - 1) // stride + 1
+        for n, k, stride, padding, dilation in zip(size, kernel, *split_geometry(geometry), strict=True)
+    ]
+
+
+def convolution_arguments(geometry: Sequence[int]) -> tuple[Any, ...]:
+    """What `torch.convolution` takes after the bias."""
+    return *split_geometry(geometry), False, [0] * (len(geometry) // 3), geometry[-1]
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous copy in `dtype`. One launch gives its gradient the weight's dtype and layout."""
+    return _CastWeight.apply(weight, dtype)
+
+
+class _CastWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(weight: Tensor, dtype: torch.dtype) -> Tensor:
+        # Not `copy_`: torch 2.11 compiles a Function whose result was written in place to a gradient of 0.
+        return weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return torch.empty_like(ctx.saved_tensors[0]).copy_(grad), None
+
+
+def span_arguments(conv: Conv | None, dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:
+    """An operator's last two arguments: the weight as [O, ..., C], and the geometry."""
+    if conv is None:
+        return None, []
+    return cast_weight(to_pixels(conv.weight), dtype), conv.geometry()
+
+
+def span_results(conv: Conv | None, activated: Tensor, convolved: Tensor) -> tuple[Tensor, Tensor]:
+    """An operator's two outputs as maps, with the convolution's bias. Without `conv`, the first twice."""
+    maps = to_maps(activated)
+    if conv is None:
+        return maps, maps
+    return maps, to_maps(convolved if conv.bias is None else convolved + conv.bias.to(convolved.dtype))
+
+
+def span_forward(pixels: Tensor, weight: Tensor | None, geometry: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The pixels, and their convolution (empty without a weight)."""
+    if weight is None:
+        return pixels, pixels.new_empty(0)
+    with torch.autocast(pixels.device.type, enabled=False):
+        convolved = torch.convolution(
+            to_maps(pixels), to_maps(weight), None, *convolution_arguments(geometry)
+        )
+    return pixels, to_pixels(convolved).contiguous()
+
+
+def span_fake(pixels: Tensor, weight: Tensor | None, geometry: Sequence[int]) -> tuple[Tensor, Tensor]:
+    if weight is None:
+        return pixels, pixels.new_empty(0)
+    size = output_size(pixels.shape[1:-1], weight.shape[1:-1], geometry)
+    return pixels, pixels.new_empty(pixels.shape[0], *size, weight.shape[0])
+
+
+def span_backward(
+    first_pass: Callable[[Tensor, Tensor | None], Any],
+    shape: Sequence[int],
+    grad: Tensor | None,
+    d_convolved: Tensor | None,
+    weight: Tensor | None,
+    geometry: Sequence[int],
+) -> tuple[Tensor, Any, Tensor]:
+    """Return the activation's whole gradient, what `first_pass` returns, and the weight's gradient.
+
+    The activation has `shape`, and `grad` comes from its readers other than the convolution.
+    `first_pass(grad, out)` must fill `out` with the activation, unless `out` is None.
+    """
+    if weight is None or d_convolved is None:
+        assert grad is not None
+        return grad, first_pass(grad, None), grad.new_empty(0)
+    activated = d_convolved.new_empty(shape)
+    tensors = to_maps(d_convolved), to_maps(activated), to_maps(weight)
+
+    def gradient(which: int) -> Tensor:
+        wanted = [index == which for index in range(3)]
+        gradients = torch.ops.aten.convolution_backward(
+            *tensors, None, *convolution_arguments(geometry), wanted
+        )
+        return to_pixels(gradients[which]).contiguous()
+
+    grad = gradient(0) if grad is None else gradient(0).add_(grad)  # this reads only the activation's shape
+    return grad, first_pass(grad, activated), gradient(1)

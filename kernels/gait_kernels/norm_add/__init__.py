@@ -1,0 +1,1 @@
+"""The end of a residual block: batch norm, the shortcut and the activation."""
