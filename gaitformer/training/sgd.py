@@ -1,6 +1,7 @@
 """The optimisers and the stepped schedule of OpenGait's recipes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,6 +9,17 @@ from torch import nn
 from gaitformer.config.limits import require
 from gaitformer.errors import InputError
 from gaitformer.registry import register
+
+
+class _SGD(torch.optim.SGD):
+    """Its momentum starts at zero. The fused SGD leaves it unwritten if fp16 overflows in the first step."""
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if group["momentum"] and weight.grad is not None and not self.state[weight]:
+                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return super().step(closure)
 
 
 @register("optimizer", "sgd")
@@ -27,8 +39,8 @@ def sgd(
     """
     require(locals(), "optimizer.", "weight_decay", 0)
     require(locals(), "optimizer.", "momentum", 0, 1)
-    return torch.optim.SGD(
-        params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov and momentum > 0
+    return _SGD(
+        params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov and momentum > 0, fused=True
     )
 
 

@@ -25,6 +25,12 @@ def test_a_fused_step_stays_within_its_bytes_and_launches(paper):
     assert fused["GB moved"] <= 80 and fused["Launches"] <= 550
 
 
+def test_and_so_does_gaitbase_s():
+    reference, fused = launches.count_step(CASES["gaitbase_step"], make_setup(PAPER, CPU, "fp32"))
+    assert fused["GB moved"] <= 0.75 * reference["GB moved"]
+    assert fused["GB saved"] <= 0.7 * reference["GB saved"]
+
+
 def test_the_convolutions_bytes(paper):
     """Each reads its input and writes its output, and so does each gradient but the frames'."""
     outputs, inputs = 405_504, 259_072  # elements for each frame, without the frame itself

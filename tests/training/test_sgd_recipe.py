@@ -26,6 +26,17 @@ def test_the_rate_and_the_updates_are_those_of_pytorch_s_sgd_and_multisteplr():
         torch.testing.assert_close(ours.weight, theirs.weight, rtol=0, atol=1e-7)
 
 
+def test_a_first_step_that_overflows_leaves_no_momentum(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda x: torch.full_like(x, torch.nan))
+    layer, scaler = torch.nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu")
+    optimizer = build_optimizer(layer, load_config("gaitbase-casiab").optimizer)
+    start = layer.weight.item()
+    for x in (torch.inf, 2.0):
+        scaler.scale(layer(torch.tensor([x])).sum()).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    assert layer.weight.item() == pytest.approx(start - 0.1 * (2 + 5e-4 * start), abs=1e-6)
+
+
 def test_the_classification_loss_is_cross_entropy_on_16_cosines():
     loss = load_config("gaitbase-casiab").loss.parts["classifier"].build()
     features, classifier, labels = torch.randn(5, 3, 4), torch.randn(3, 6, 4), torch.tensor([0, 5, 2, 2, 1])
