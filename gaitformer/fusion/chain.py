@@ -67,6 +67,7 @@ class Chain:
     norm: Norm | None = None
     shortcut: "Chain | None" = None  # it ends at its norm, if it has one
     slope: float | None = None  # of the activation; 0 is ReLU
+    may_change: bool = False  # the plain activation saves only its input, so its output may change in place
     pool: int = 1  # the side of the max pool's window
     next_conv: Conv | None = None
     bands: tuple[int, Sequence[int]] | None = None  # the frames of a clip, and the numbers of bands
@@ -125,6 +126,9 @@ class Chain:
     def value(self) -> Tensor:
         """What the plain layers give."""
         maps = self.run()
+        is_saved = self.pool == 1 and (self.shortcut or not gait_kernels.uses_triton(maps.device))
+        if self.may_change and is_saved and maps.requires_grad:
+            maps = maps.clone()
         if self.is_lone_norm or (maps.ndim == 5 and not gait_kernels.uses_triton(maps.device)):
             return maps  # PyTorch chose the layout
         return maps.contiguous(memory_format=_layout(maps, self.channels_last))
@@ -275,8 +279,9 @@ def add(chain: Chain, other: Chain, channels_last: bool) -> Chain | None:
     return replace(chain, shortcut=shortcut, channels_last=channels_last)
 
 
-def activate(chain: Chain, slope: float) -> Chain | None:
-    return replace(chain, slope=slope) if chain.norm and chain.slope is None and slope >= 0 else None
+def activate(chain: Chain, slope: float, may_change: bool = False) -> Chain | None:
+    fits = chain.norm and chain.slope is None and slope >= 0
+    return replace(chain, slope=slope, may_change=may_change) if fits else None
 
 
 def max_pool(
@@ -310,7 +315,7 @@ RULES: dict[Any, Callable[[Chain, Any], Chain | None]] = {
     nn.SyncBatchNorm.forward: _normalize,
     BatchNorm.forward: _normalize,
     nn.ReLU.forward: lambda chain, _: activate(chain, 0.0),
-    nn.LeakyReLU.forward: lambda chain, layer: activate(chain, layer.negative_slope),
+    nn.LeakyReLU.forward: lambda chain, layer: activate(chain, layer.negative_slope, not layer.inplace),
     nn.MaxPool2d.forward: lambda chain, x: max_pool(
         chain, x.kernel_size, x.stride, x.padding, x.dilation, x.ceil_mode, x.return_indices
     ),
@@ -322,7 +327,7 @@ def _relu(chain: Chain, inplace: bool = False) -> Chain | None:
 
 
 def _leaky_relu(chain: Chain, negative_slope: float = 0.01, inplace: bool = False) -> Chain | None:
-    return activate(chain, negative_slope)
+    return activate(chain, negative_slope, not inplace)
 
 
 # The same for the functions that a `forward` may call in place of layers.

@@ -68,7 +68,7 @@ class Embedder:
 
     def _embed(self, *inputs: Any) -> Tensor:
         # Autocast's cache would hand a graph a cast weight that is freed later.
-        with torch.no_grad(), autocast(self.device, self.dtype, cache=False):
+        with torch.inference_mode(False), torch.no_grad(), autocast(self.device, self.dtype, cache=False):
             return self.model(*inputs)
 
 

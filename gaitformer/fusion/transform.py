@@ -131,7 +131,8 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     layers = list(module.modules())[1:]
     for layer in layers:
         _adopt(layer)  # one that was added after fusing
-    watched = any(map(has_hooks, layers)) or has_global_hooks()
+    # In inference mode, an input that changed in place before its layer ran could not be noticed.
+    watched = any(map(has_hooks, layers)) or has_global_hooks() or torch.is_inference_mode_enabled()
     defers = not (watched or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
     if not (defers and leaves_pending and _hands_on()):
         args, kwargs = settle(args), settle(kwargs)

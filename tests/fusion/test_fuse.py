@@ -241,6 +241,7 @@ FORWARDS = {
     "used twice": lambda m, x: (lambda y: m.second(F.relu(y)) + torch.cat([y, y.relu()]).mean())(m.norm(x)),
     "in-place alias": _in_place_alias,
     "added in place": _added_in_place,
+    "added to an activation": lambda m, x: F.leaky_relu(m.norm(x), 0.1).add_(x),
     "never used": lambda m, x: (m.norm(x), x)[1],
     "called twice": _second_call_used_first,
     "without gradients": _without_gradients,
