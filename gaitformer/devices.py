@@ -1,6 +1,8 @@
 """Chooses the device, the precision, and algorithms that repeat exactly."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +14,7 @@ from gait_kernels import uses_triton
 from gaitformer.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -26,13 +29,18 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 def pick_precision(name: str, device: torch.device) -> str:
-    """Resolve `auto` to a key of DTYPES."""
-    if name != "auto":
+    """Resolve `auto` or `fastest` to a key of DTYPES: by features, not by a timing, so that runs repeat."""
+    if name not in ("auto", "fastest"):
         return name
     if device.type != "cuda":
-        return "fp32"
+        return "bf16" if name == "fastest" and cpu_has_bf16() else "fp32"
     with torch.cuda.device(device):
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the processor multiplies bf16 natively. Emulated, bf16 is several times as slow as fp32."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
 def autocast(device: torch.device, dtype: torch.dtype, cache: bool = True) -> torch.autocast:
@@ -93,6 +101,26 @@ def repeatable(wanted: bool, device: torch.device, fused: bool) -> Iterator[None
             torch.use_deterministic_algorithms(True)
             stack.callback(torch.use_deterministic_algorithms, False)
         yield
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """On a CPU, make glibc keep the memory that a training step frees, for the next step.
+
+    By default it hands the memory back, and the system then clears every page anew: a quarter of a small
+    model's step. Tensors over 32 MiB are still handed back at once, and all else when this ends.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_TRIM_THRESHOLD, 2**30)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)  # both are now where glibc itself raises them to
+        libc.malloc_trim(0)
 
 
 def describe_device(device: torch.device) -> str:

@@ -134,7 +134,7 @@ class Config:
     Args:
         steps: Training steps.
         seed: Seed of the initial weights and of the batches.
-        precision: Precision of training. auto is bf16 on a GPU that has it, fp16 on another, fp32 on a CPU.
+        precision: Of training. auto: bf16 or else fp16 on a GPU, fp32 on a CPU. fastest: a CPU's bf16 too.
         micro_batch: Clips that a device takes at a time, or 0 for all. The losses still see the whole batch.
         deterministic: On a GPU, use algorithms that repeat exactly, in place of the fastest.
         test_frames: Frames that an embedding takes from a sequence of usual length, or 0 for all.
@@ -145,7 +145,7 @@ class Config:
 
     steps: int = 100_000
     seed: int = 0
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fastest"] = "auto"
     micro_batch: int = 0
     deterministic: bool = True
     test_frames: int = 30

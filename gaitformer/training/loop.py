@@ -15,7 +15,7 @@ from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import BatchSampler, build_sampler
 from gaitformer.data.seen import Seen
 from gaitformer.data.sequence import Sequence
-from gaitformer.devices import DTYPES, pick_precision, repeatable
+from gaitformer.devices import DTYPES, pick_precision, repeatable, reusing_memory
 from gaitformer.errors import InputError, NotFinite, Stopped, TrainingError, is_out_of_memory
 from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.fusion.report import describe_path, has_fused_operations, left_alone
@@ -152,6 +152,7 @@ def _run_steps(
     workers = (2 if job.device.type == "cuda" else 0) if job.workers is None else job.workers
     with ExitStack() as stack:
         stop_requested = stack.enter_context(stop_requests())
+        stack.enter_context(reusing_memory(job.device))
         saver.begin(partition)
         job.log.open(job.out / TEXT_LOG)
         monitor = stack.enter_context(closing(Monitor(job.out / LOGS, config, done)))

@@ -34,11 +34,15 @@ def open_streams(
         return torch.cat([full_rows, (seasonal_rows.flatten(1, 2) @ matrix).view_as(seasonal_rows)], dim=2)
 
     def attend(queries: Tensor) -> Tensor:
-        scores = on_seasonal_rows((to_rows(queries) @ centred.mT).to(wide), detrend.mT)  # [N, P, 2 H K, T]
+        rows = to_rows(queries).contiguous()  # or a CPU copies each of the many small matrices on its own
+        scores = on_seasonal_rows((rows @ centred.mT).to(wide), detrend.mT)  # [N, P, 2 H K, T]
         if lengths is not None:
             scores = torch.where(valid_steps(lengths, steps)[:, None, None], scores, -torch.inf)
         weights = on_seasonal_rows(scores.softmax(dim=-1), detrend).to(frames.dtype)
-        return offsets + from_rows(weights @ centred, tokens)
+        mixed = weights @ centred
+        if mixed.requires_grad and not torch.compiler.is_compiling():
+            mixed.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+        return offsets + from_rows(mixed, tokens)
 
     pooling = (stretch_weights(frames, tokens, lengths, wide) @ average[:, None]).to(frames.dtype)
     return Streams(mean + pooling @ centred, attend)
