@@ -34,7 +34,7 @@ KINDS = {
     ),
     "augment": Kind("gaitformer.data.augment", "frames rng", True),
     "sampler": Kind("gaitformer.data.sampling gaitformer.data.frame_samplers", "sequences batch period"),
-    "optimizer": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "model params lr"),
+    "optimizer": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "model params lr dtype"),
     "schedule": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "step steps lr", True),
     "dataset": Kind("gaitformer.datasets"),
 }

@@ -15,6 +15,13 @@ VARIANTS = {
     "max-pooling": {"model__temporal": "max"},
     "cross-entropy": {"loss__classifier": "cross-entropy"},
     "sizes": {"model__blocks": 3, "model__components": 4, "model__period": 24, "model__tokens": 3},
+    "recipe": {
+        "model__motion_gap": 2,
+        "model__last_kernel": 1,
+        "model__head": "unit",
+        "batch__sampler": "balanced",
+        "optimizer__algorithm": "muon",
+    },
     "gaitset": {"model__architecture": "gaitset"},
     "gaitpart": _PART | {"batch__span": 8},
     "gaitpart-tpa": _PART | {"model__temporal": "tam"},

@@ -14,6 +14,7 @@ from gaitformer.errors import InputError
 
 _PRESETS = Path(__file__).with_name("presets")
 _MAX_FILE_BYTES = 2**16
+_FORMER = {"casiab-small": "casiab-small-paper"}  # the recipes that these names had in release 0.3.0
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -37,14 +38,18 @@ def preset_names() -> list[str]:
 
 
 def load_config(
-    source: str | Path | Config, overrides: dict[str, Any] | None = None, model: ModelConfig | None = None
+    source: str | Path | Config,
+    overrides: dict[str, Any] | None = None,
+    model: ModelConfig | None = None,
+    former: bool = False,
 ) -> Config:
     """Read a preset or a YAML file, ours or OpenGait's, then apply overrides like {"model.blocks": 4}.
 
     A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B. A path in a file
     is relative to that file. `model` takes the place of a preset's model, before the user's own settings.
+    With `former`, a preset's name stands for the recipe that it had in release 0.3.0.
     """
-    layers = [Layer(_all_settings(source))] if isinstance(source, Config) else _with_bases(source)
+    layers = [Layer(_all_settings(source))] if isinstance(source, Config) else _with_bases(source, former)
     if model:
         presets = [Layer(_section(x.settings, "model", False), True) for x in layers if x.is_preset]
         replacement = Layer(_section(flatten_config(Config(model=model)), "model", True))
@@ -61,13 +66,14 @@ def _section(settings: dict[str, Any], name: str, inside: bool) -> dict[str, Any
     return {key: x for key, x in settings.items() if key.startswith(f"{name}.") == inside}
 
 
-def _with_bases(source: str | Path) -> list[Layer]:
+def _with_bases(source: str | Path, former: bool) -> list[Layer]:
+    source = _FORMER.get(source, source) if former and isinstance(source, str) else source
     layer = Layer(_read(source), is_preset=source in preset_names())
     if (base := layer.settings.pop("base", None)) is None:
         return [layer]
     if base not in preset_names():
         raise InputError(f"{source}: base must be one of {', '.join(preset_names())}, got {base!r}")
-    return [*_with_bases(base), layer]
+    return [*_with_bases(base, former), layer]
 
 
 def _all_settings(config: Config) -> dict[str, Any]:

@@ -44,6 +44,11 @@ class ModelConfig(Section):
         return {slot: Part(slot, getattr(own, slot) if x == "auto" else x) for slot, x in names.items()}
 
     @property
+    def motion_gap(self) -> int:
+        """The backbone's setting of this name: with it, the backbone takes pairs of frames this far apart."""
+        return int(self.values["backbone"].get("motion_gap", 0))
+
+    @property
     def replaced(self) -> dict[str, str]:
         """The names of the parts that are not the architecture's own, by slot."""
         own = lookup("architecture", self.architecture)

@@ -1,6 +1,7 @@
 """From sequences to batches of clips: TSN sampling, and the draw of subjects for the triplet loss."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,11 +17,12 @@ from gaitformer.registry import register
 _ALL = slice(None)
 _GOLDEN = (5**0.5 - 1) / 2
 _STRETCH_PERIODS = 7  # 210 frames; CASIA-B's longest walk has 204
+_RUN = 4  # samples in a row that are each other's partners
 
 
 @dataclass(frozen=True)
 class Clips:
-    frames: Tensor  # uint8 [N, T, 64, 64]
+    frames: Tensor  # uint8 [N, T, 64, 64], or with partners [N, T, 2, 64, 64]
     frame_numbers: Tensor  # [N, T]
     lengths: Tensor | None  # [N], or None where nothing is padded
 
@@ -41,6 +43,11 @@ def tsn_indices(length: int, count: int, rng: np.random.Generator | None = None)
     return (np.arange(count) * length + offsets) // count
 
 
+def _uneven_indices(length: int, count: int) -> NDArray[np.int64]:
+    segments = np.arange(count)
+    return (segments * length + ((0.5 + segments * _GOLDEN) % 1 * length).astype(np.int64)) // count
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The frames that an embedding is taken from: `frames` segment centres, or with 0 all of them.
@@ -49,15 +56,19 @@ class Sampling:
     would lie so far apart that a trend's window held one, and the seasonal part would vanish. Their places
     in the segments advance by the golden ratio, since an even pace can keep meeting the same few poses.
     With a `limit`, the frames after that many are left out first.
+
+    A model that pairs frames `gap` apart needs its partners among the samples. Where these would lie over 1.5
+    gaps apart, they come in runs of 4, `gap` apart, and it is the runs that are spread over the walk.
     """
 
     frames: int
     period: int
     limit: int = 0
+    gap: int = 0
 
     @classmethod
     def of(cls, config: Config) -> "Sampling":
-        return cls(config.test_frames, config.model.period, config.test_limit)
+        return cls(config.test_frames, config.model.period, config.test_limit, config.model.motion_gap)
 
     @property
     def stretch(self) -> int:
@@ -69,10 +80,12 @@ class Sampling:
 
     def indices(self, length: int) -> NDArray[np.int64]:
         count, length = self.count(length), min(length, self.limit or length)
+        if 0 < 1.5 * self.gap * count < length:
+            skipped = _uneven_indices(length - self.gap * (count - 1), -(-count // _RUN))
+            return self.gap * np.arange(count) + skipped.repeat(_RUN)[:count]
         if length <= self.stretch or not self.frames:
             return tsn_indices(length, count)
-        segments = np.arange(count)
-        return (segments * length + ((0.5 + segments * _GOLDEN) % 1 * length).astype(np.int64)) // count
+        return _uneven_indices(length, count)
 
     def __str__(self) -> str:
         taken = f"{self.frames} samples of every {self.stretch} frames" if self.frames else "all frames"
@@ -103,6 +116,8 @@ class BatchSampler:
         span: Sample from a random stretch of at most this many frames. 0 is 7 periods: a usual walk.
     """
 
+    motion_gap = 0  # `build_sampler` sets it to the model's; each frame then comes with its partner
+
     def __init__(
         self, sequences: list[Sequence], batch: BatchConfig, period: int = ModelConfig.period, span: int = 0
     ) -> None:
@@ -123,7 +138,12 @@ class BatchSampler:
         labels = rng.choice(len(self.classes), self.batch.subjects, replace=False)
         chosen = [walk for label in labels for walk in self.pick_walks(self.classes[label], rng)]
         picks = [self.pick_frames(len(walk.frames), rng) for walk in chosen]
-        return stack_clips(chosen[share], picks[share]), torch.from_numpy(labels.repeat(self.batch.sequences))
+        clips = stack_clips(chosen[share], picks[share])
+        if self.motion_gap:
+            later = [_partners(x, pick, self.motion_gap) for x, pick in zip(chosen, picks, strict=True)]
+            pairs = torch.stack([clips.frames, stack_clips(chosen[share], later[share]).frames], dim=2)
+            clips = Clips(pairs, clips.frame_numbers, clips.lengths)
+        return clips, torch.from_numpy(labels.repeat(self.batch.sequences))
 
     def pick_walks(self, walks: list[Sequence], rng: np.random.Generator) -> list[Sequence]:
         """`batch.sequences` of one person's walks. If there are too few, they repeat in turn."""
@@ -136,7 +156,40 @@ class BatchSampler:
         return first + tsn_indices(span, self.batch.frames, rng)
 
 
+def _partners(walk: Sequence, pick: NDArray[np.int64], gap: int) -> NDArray[np.int64]:
+    """For each picked frame, the walk's frame nearest to `gap` later, as the model would pair them."""
+    numbers = walk.frame_numbers
+    return np.abs(numbers - numbers[pick, None] - (gap + 0.25)).argmin(axis=1)  # a tie goes to the later
+
+
+@register("sampler", "balanced")
+class BalancedSampler(BatchSampler):
+    """As tsn, but a person's walks in a batch cover their kinds of condition, such as nm, bg and cl.
+
+    A kind is a condition's name without the number at its end, so `coat-01` and `coat2` are one kind. Each
+    kind gives the same number of walks, and places that are left over go to any of the person's other walks.
+    """
+
+    def pick_walks(self, walks: list[Sequence], rng: np.random.Generator) -> list[Sequence]:
+        kinds: dict[str, list[int]] = {}
+        for index in rng.permutation(len(walks)).tolist():
+            kinds.setdefault(condition_kind(walks[index].label.condition), []).append(index)
+        count, groups = self.batch.sequences, list(kinds.values())
+        if len(groups) > count:
+            groups = [groups[index] for index in rng.choice(len(groups), count, replace=False)]
+        taken = [index for group in groups for index in group[: count // len(groups)]]
+        rest = [index for index in rng.permutation(len(walks)).tolist() if index not in taken]
+        return [walks[index] for index in np.resize(taken + rest, count)]
+
+
+@cache
+def condition_kind(condition: str) -> str:
+    """nm-01 -> nm"""
+    return condition.rstrip("0123456789").rstrip(" -_#.").casefold()
+
+
 def build_sampler(config: Config, sequences: list[Sequence]) -> BatchSampler:
-    return config.batch.parts["sampler"].build(
-        sequences=sequences, batch=config.batch, period=config.model.period
-    )
+    part = config.batch.parts["sampler"]
+    sampler = part.build(sequences=sequences, batch=config.batch, period=config.model.period)
+    sampler.motion_gap = config.model.motion_gap
+    return sampler

@@ -16,6 +16,7 @@ from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.errors import InputError, is_out_of_memory
 from gaitformer.models import chunks
 from gaitformer.models.layers import Bands, Steps, max_over_time
+from gaitformer.models.pairs import with_partners
 from gaitformer.models.temporal.maximum import Maximum
 from gaitformer.profiling import stage
 from gaitformer.registry import asked_for, lookup
@@ -69,7 +70,8 @@ class GaitModel(nn.Module):
         """Embed a batch of clips.
 
         Args:
-            frames: [N, T, 64, 44] silhouettes in 0..1.
+            frames: [N, T, 64, 44] silhouettes in 0..1. With `model.motion_gap`, each is paired with a later
+                one of its clip. Training brings the partners itself, as [N, T, 2, 64, 44].
             frame_numbers: [N, T] integers that never decrease. By default 0, 1, 2, ...
             lengths: [N], the frames before each clip's padding, which may hold anything.
 
@@ -92,6 +94,8 @@ class GaitModel(nn.Module):
 
     def encode(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None) -> Steps:
         """The features of each body part at each step of time, [N, P, T, C]."""
+        if self.config.motion_gap and frames.ndim == 4:  # before the chunks, which would part the pairs
+            frames = with_partners(frames, frame_numbers, self.config.motion_gap, lengths)
         clips = Steps(frames, frame_numbers, lengths)
         most = self.chunk_elements // self.largest_map
         if not _in_chunks(self.backbone, frames.shape[0] * frames.shape[1], most):
@@ -138,16 +142,13 @@ class GaitModel(nn.Module):
         return getattr(self.backbone, "max_before_bands", False) and type(temporal) is Maximum
 
     def _checked(self, frames: Tensor, frame_numbers: Tensor | None, lengths: Tensor | None) -> Steps:
-        if (
-            frames.ndim != 4
-            or frames.shape[2:] != (FRAME_HEIGHT, FRAME_WIDTH)
-            or not frames.is_floating_point()
-        ):
+        pair = (2,) if self.config.motion_gap and frames.ndim == 5 else ()
+        if frames.shape[2:] != (*pair, FRAME_HEIGHT, FRAME_WIDTH) or not frames.is_floating_point():
             raise ValueError(
                 f"expected floats in 0..1 of shape [N, T, {FRAME_HEIGHT}, {FRAME_WIDTH}], "
                 f"got {frames.dtype} {list(frames.shape)}"
             )
-        check_clips(frames[:, None, :, 0], frame_numbers, lengths)
+        check_clips(frames[:, None, :, 0].flatten(3), frame_numbers, lengths)
         if frame_numbers is None:
             frame_numbers = torch.arange(frames.shape[1], device=frames.device).expand(frames.shape[:2])
         if lengths is None:

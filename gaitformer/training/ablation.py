@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gaitformer import registry
-from gaitformer.config.files import dotted_settings, dump_config, parse_config
+from gaitformer.config.files import dotted_settings, dump_config, load_config, parse_config
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import differences
 from gaitformer.console import console, duration, exit_status, track
@@ -48,10 +48,12 @@ from gaitformer.training.ablation_grids import Variant, read_grid
 from gaitformer.training.api import train
 from gaitformer.training.checkpoint import summarise_data
 from gaitformer.training.signals import stop_requests
+from gaitformer.training.starting import began_with_former
 
 FORMAT_VERSION = 1
 _RECORD = "variant.json"
 _SAMPLED = 16
+_ADVICE = "remove that folder, or choose another --out"
 
 
 class Cell(NamedTuple):
@@ -123,7 +125,8 @@ def ablate(
         print(results.rank1["full"]["NM"]["mean"])
     """
     common = dotted_settings(settings | ({"split.partition": str(partition)} if partition else {}))
-    variants, out, seeds = read_grid(str(grid), config, common), Path(out), list(seeds)
+    out, seeds = Path(out), list(seeds)
+    variants = read_grid(str(grid), config, common, _has_former_recipe(out, config, common))
     if len(set(seeds)) < len(seeds):
         raise InputError("--seeds names a seed twice")
     check_outputs({ABLATION_JSON: out / "results.json", ABLATION_CSV: out / "results.csv"})
@@ -150,6 +153,12 @@ def ablate(
         console.print(f"\n{report}")
         raise GaitFormerError(f"{len(failed)} of {len(cells)} runs failed; see {failed[0].log} for the first")
     return report
+
+
+def _has_former_recipe(out: Path, config: PathLike | Config, common: dict[str, Any]) -> bool:
+    begun = [x.parent for x in sorted(out.glob(f"*/{_RECORD}")) if any(x.parent.glob("seed-*/"))]
+    load = partial(load_config, config if isinstance(config, Config) else str(config), common)
+    return bool(begun) and began_with_former(_read_record(begun[0])[0], load, out)
 
 
 def _train_and_score(cell: Cell, slot: int, devices: list[str], **options: Any) -> None:
@@ -200,19 +209,22 @@ def claim(out: Path, variant: Variant, data: DataDigest) -> None:
     write_output(folder / _RECORD, ABLATION_RECORD, json.dumps(record, indent=1).encode())
 
 
-def _check_same(folder: Path, config: Config, data: DataDigest) -> None:
-    advice = "remove that folder, or choose another --out"
+def _read_record(folder: Path) -> tuple[Config, str]:
+    """A variant's settings, and the fullest digest of its data that it has."""
     try:
         saved = json.loads((folder / _RECORD).read_bytes())
         check_format(folder, saved["format_version"], FORMAT_VERSION)
-        before = parse_config(saved["config"], folder / _RECORD)
-        same_data = saved["frames"] == data.whole if "frames" in saved else saved["data"] == data.sample
+        return parse_config(saved["config"], folder / _RECORD), saved.get("frames") or saved["data"]
     except (FileNotFoundError, json.JSONDecodeError, KeyError, TypeError):
-        raise InputError(f"{folder} has no readable {_RECORD}; {advice}") from None
-    if not same_data:
-        raise InputError(f"{folder} was trained on other data; {advice}")
+        raise InputError(f"{folder} has no readable {_RECORD}; {_ADVICE}") from None
+
+
+def _check_same(folder: Path, config: Config, data: DataDigest) -> None:
+    before, digest = _read_record(folder)
+    if digest not in data:
+        raise InputError(f"{folder} was trained on other data; {_ADVICE}")
     for name, (was, now) in differences(before, config).items():
-        raise InputError(f"{folder} was trained with {name} {was}, not {now}; {advice}")
+        raise InputError(f"{folder} was trained with {name} {was}, not {now}; {_ADVICE}")
 
 
 def run_cells(cells: list[Cell], work: Callable[[Cell, int], None], jobs: int) -> list[Cell]:

@@ -25,10 +25,13 @@ def grid_names() -> list[str]:
     return sorted(path.stem for path in _GRIDS.glob("*.yaml"))
 
 
-def read_grid(source: str, base: PathLike | Config, common: dict[str, Any]) -> list[Variant]:
+def read_grid(
+    source: str, base: PathLike | Config, common: dict[str, Any], former: bool = False
+) -> list[Variant]:
     """Read a built-in grid or a file, and build every variant's config, so that a mistake shows at once.
 
     A variant starts from the preset or file `base`, then takes the `common` settings, then its own.
+    `former` is as in `load_config`.
     """
     path = _GRIDS / f"{source}.yaml" if source in grid_names() else Path(source)
     if not path.is_file():
@@ -39,11 +42,13 @@ def read_grid(source: str, base: PathLike | Config, common: dict[str, Any]) -> l
     if len({name.casefold() for name in content}) < len(content) or not content:
         raise InputError(f"{path} must name at least one variant, and no two that differ only in case")
     start = base if isinstance(base, Config) else str(base)
-    load_config(start, common)
-    return [_variant(name, own or {}, path, start, common) for name, own in content.items()]
+    load_config(start, common, former=former)
+    return [_variant(name, own or {}, path, start, common, former) for name, own in content.items()]
 
 
-def _variant(name: str, own: object, path: Path, base: str | Config, common: dict[str, Any]) -> Variant:
+def _variant(
+    name: str, own: object, path: Path, base: str | Config, common: dict[str, Any], former: bool
+) -> Variant:
     from gaitformer.training.starting import check_config  # the command's help needs no torch
 
     try:
@@ -52,7 +57,7 @@ def _variant(name: str, own: object, path: Path, base: str | Config, common: dic
         given = dotted_settings(own, path)
         if "seed" in given:
             raise InputError("seeds are given with --seeds")
-        config = load_config(base, common | given)
+        config = load_config(base, common | given, former=former)
         if idle := given.keys() & unused_settings(config).keys():
             raise InputError(f"{min(idle)} has no effect, since none of this model's parts takes it")
         check_config(config)

@@ -1,6 +1,7 @@
 """`gaitformer.train`: from settings and a data set to a run folder."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ def train(
     from gaitformer.training.data import load_training_data
     from gaitformer.training.loop import Job, run_job
     from gaitformer.training.monitor import text_log
-    from gaitformer.training.starting import check_config
+    from gaitformer.training.starting import began_with_former, check_config
 
     earlier = None  # the settings of the run that this one continues
     if saved := read_header(folder) if resuming else None:
@@ -81,7 +82,10 @@ def train(
     elif first:
         earlier = replace(load_config(first / CONFIG), split=Config().split)
     source = config if config is None or isinstance(config, str | Config) else Path(config)
-    chosen = load_config(source or earlier or "", overrides, earlier.model if earlier and first else None)
+    load = partial(
+        load_config, source or earlier or "", overrides, earlier.model if earlier and first else None
+    )
+    chosen = load(former=saved is not None and began_with_former(saved.config, load, folder))
     check_exists(Path(chosen.split.partition) if chosen.split.partition else None)
     check_config(chosen)
 

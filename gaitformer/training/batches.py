@@ -25,7 +25,9 @@ class HostBatch(NamedTuple):
         """Copy, scale and augment. From pinned memory, none of it waits for the device."""
         moved: list[Any] = [None if x is None else x.to(device, non_blocking=True) for x in self.tensors]
         frames, numbers, labels, warps, erasures = moved
-        return Batch(apply_augmentation(frames, Drawn(warps, erasures, self.edits)), numbers, labels)
+        # A clip's partners, if it has them, are augmented as further frames of it.
+        augmented = apply_augmentation(frames.flatten(1, -3), Drawn(warps, erasures, self.edits))
+        return Batch(augmented.unflatten(1, frames.shape[1:-2]), numbers, labels)
 
 
 def draw_on_host(

@@ -1,5 +1,6 @@
 """Where a run starts from: a seed, another run's weights, or its own checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -100,6 +101,17 @@ def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: P
     )
     if changes:
         console.print(f"Settings differ: {changes}.")
+
+
+def began_with_former(saved: Config, load: Callable[..., Config], folder: Path) -> bool:
+    """Whether a stored run has the recipe that its preset had in release 0.3.0. It then keeps that recipe.
+
+    `load(former=...)` gives the settings that the command names, as `load_config` does.
+    """
+    then, now = (len(differences(saved, load(former=former))) for former in (True, False))
+    if then < now:
+        console.print(f"{folder} began before its preset changed, and keeps the recipe that it began with.")
+    return then < now
 
 
 def continued_config(

@@ -31,8 +31,12 @@ def learning_rate(step: int, config: Config) -> float:
     return config.optimizer.parts["schedule"].build(step=step, steps=config.steps, lr=config.optimizer.lr)()
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
-    return config.parts["algorithm"].build(model=model, params=list(model.parameters()), lr=config.lr)
+def build_optimizer(
+    model: nn.Module, config: OptimizerConfig, dtype: torch.dtype = torch.float32
+) -> torch.optim.Optimizer:
+    return config.parts["algorithm"].build(
+        model=model, params=list(model.parameters()), lr=config.lr, dtype=dtype
+    )
 
 
 class Stepper:
@@ -57,7 +61,7 @@ class Stepper:
                 for parameter in model.loss_parameters():
                     parameter.requires_grad_(False)
             self.network = parallel.average_gradients(self.network)
-        self.optimizer = build_optimizer(model, config.optimizer)
+        self.optimizer = build_optimizer(model, config.optimizer, dtype)
         if learned := list(self.objective.parameters()):  # every process gets their whole gradient
             self.optimizer.add_param_group({"params": learned})
         peak = config.optimizer.lr  # a group with a rate of its own keeps its ratio to this

@@ -69,6 +69,7 @@ def test_a_file_that_disagrees_is_not_written(exported, tiny_run, tmp_path, monk
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
+        ("recipe", {}),
         ("gaitset", {}),
         ("gaitpart", {}),
         *[(name, {}) for name in ("deepgaitv2", "gln", "cstl", "3dlocal", "metagait", "geinet")],

@@ -33,6 +33,7 @@ STEPS = {
     "triton": (True, True, 0),
     "stem algebra": (True, False, 0),
     "chunks": (True, False, 2),
+    "recipe": (True, False, 2, "recipe"),  # pairs, and a norm that the losses and the embedding share
     "gaitgl": (True, False, 0, "gaitgl-tpa"),  # its norm is in the head
 }
 

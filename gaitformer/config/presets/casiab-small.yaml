@@ -1,23 +1,30 @@
-# A narrow model that trains in about 20 minutes on 2 CPU cores. docs/accuracy.md says how it was chosen.
-steps: 4000
+# A narrow model that trains in 20 minutes on 2 CPU cores. docs/accuracy.md says what each choice adds.
+steps: 13000
+precision: fastest
+test_frames: 0
 log_every: 100
 model:
-  stages: [[24], [32, 96]]
+  stages: [[32], [64, 64, 128]]
   stem_stride: 2
+  last_kernel: 1
+  motion_gap: 2
   bands: [16]
   heads: 8
-  blocks: 2
-  ffn_width: 192
+  blocks: 1
+  ffn_width: 256
+  head: unit
   embedding_dim: 128
 batch:
   subjects: 8
   sequences: 4
   frames: 8
+  sampler: balanced
 loss:
   arcface_weight: 0.3
   arcface_scale: 8
   arcface_margin: 0.1
 optimizer:
-  lr: 0.006
+  algorithm: muon
+  lr: 0.005
   warmup: 0.05
-  weight_decay: 0.2
+  weight_decay: 0.3

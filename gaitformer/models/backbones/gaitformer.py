@@ -1,10 +1,15 @@
 """GaitFormer (Figure 2), and its spatial encoder (section 3.1)."""
 
+from typing import Literal
+
+import torch
 from torch import Tensor, nn
 
 from gait_kernels.batch_norm.reference import BatchNorm
 from gait_kernels.maps import SLOPE
+from gaitformer.config.limits import require
 from gaitformer.models.layers import PAPER_STAGES, Widths, as_maps, check_stages
+from gaitformer.models.pairs import with_partners
 from gaitformer.registry import register
 
 
@@ -22,23 +27,39 @@ class FrameEncoder(nn.Module):
     Args:
         stages: Widths of the convolutions, with a 2x2 max pool between stages.
         stem_stride: Stride of the first convolution.
+        last_kernel: Height and width of the last convolution, if that is not the first.
+        motion_gap: Pair each frame with the one this many later, as a second input channel. 0 is no pairs.
     """
 
     reach = 0
 
-    def __init__(self, stages: Widths = PAPER_STAGES, stem_stride: int = 1) -> None:
+    def __init__(
+        self,
+        stages: Widths = PAPER_STAGES,
+        stem_stride: int = 1,
+        last_kernel: Literal[1, 3] = 3,
+        motion_gap: int = 0,
+    ) -> None:
         super().__init__()
         check_stages(stages, stem_stride)
-        self.stages = nn.Sequential()
-        channels, size, stride = 1, 5, stem_stride
+        require(locals(), "model.", "motion_gap", 0, 1000)
+        self.motion_gap, self.stages = motion_gap, nn.Sequential()
+        sizes = iter([5, *[3] * (sum(map(len, stages)) - 2), last_kernel])
+        channels, stride = 2 if motion_gap else 1, stem_stride
         for number, widths in enumerate(stages, start=1):
             stage = nn.Sequential()
-            for width in widths:
+            for width, size in zip(widths, sizes, strict=False):
                 conv = nn.Conv2d(channels, width, size, stride, padding=size // 2, bias=False)
                 stage.append(nn.Sequential(conv, BatchNorm(width), nn.LeakyReLU(SLOPE, inplace=True)))
-                channels, size, stride = width, 3, 1
+                channels, stride = width, 1
             self.stages.append(stage.append(nn.MaxPool2d(2)) if number < len(stages) else stage)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """[N, T, 64, 44] -> [N, T, C, H, W]."""
-        return self.stages(as_maps(frames)).unflatten(0, frames.shape[:2])
+        """Consecutive frames [N, T, 64, 44], or pairs [N, T, 2, 64, 44] -> [N, T, C, H, W]."""
+        if not self.motion_gap:
+            return self.stages(as_maps(frames)).unflatten(0, frames.shape[:2])
+        if frames.ndim == 4:
+            numbers = torch.arange(frames.shape[1], device=frames.device).expand(frames.shape[:2])
+            frames = with_partners(frames, numbers, self.motion_gap)
+        pairs = frames.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        return self.stages(pairs).unflatten(0, frames.shape[:2])
