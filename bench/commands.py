@@ -46,6 +46,7 @@ from gaitformer.evaluation.distances import Comparisons
 from gaitformer.fusion.agreement import ERROR_FLOORS, MAX_ERRORS, check_close
 from gaitformer.training.step import Stepper
 
+_SHRINK = ["--model.stages=[[4],[8]]", "--model.blocks=1", "--batch.frames=2", "--test_frames=2"]
 # A command without options comes first, and is the reference for the same command with options.
 COMMANDS = [
     *("train", "train --fused"),
@@ -91,11 +92,10 @@ def _write_walkers(setup: Setup, tree: Path) -> Path:
     return tree
 
 
-def training_options(setup: Setup) -> list[str]:
-    """The paper's size would take hours on a CPU."""
-    if setup.size == TINY:
-        return ["--config=casiab-small", "--model.stages=[[4],[8]]", "--batch.frames=2", "--test_frames=2"]
-    return ["--config=casiab" if setup.device.type == "cuda" else "--config=casiab-small"]
+def training_options(setup: Setup, preset: str = "") -> list[str]:
+    """By default, a CPU trains the small model: the paper's size would take hours."""
+    usual = "casiab" if setup.device.type == "cuda" and setup.size != TINY else "casiab-small"
+    return [f"--config={preset or usual}", *(_SHRINK if setup.size == TINY else [])]
 
 
 def _time_command(arguments: Sequence[object], device: torch.device) -> tuple[Row, Tensor]:
@@ -152,8 +152,8 @@ def _checked_command(line: str, setup: Setup, scratch: Path) -> list[Row]:
     return [row]
 
 
-def training_rate(setup: Setup, scratch: Path, source: Path | None) -> list[Row]:
-    return [_run_command("train --fused", setup, scratch, source)[0]]
+def training_rate(setup: Setup, scratch: Path, source: Path | None, preset: str) -> list[Row]:
+    return [_run_command(f"train --fused --config={preset}", setup, scratch, source)[0]]
 
 
 def command_jobs(setup: Setup, scratch: Path) -> Jobs:

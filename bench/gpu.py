@@ -10,7 +10,7 @@ parts, each sized for one call:
   models      TPA, the step and embedding against every rival; scaling; micro-batching
   residual    GaitBase and DeepGaitV2: a step and embedding, against eager PyTorch and torch.compile
   operations  each single operation against every rival
-  train       train the casiab preset on --data for as long as there is time, and score it
+  train       train the presets casiab and casiab-plus on --data, each for half the time, and score them
 
 examples:
   python bench/gpu.py --out runs/gpu
@@ -142,7 +142,7 @@ def real_frames(visit: Visit) -> None:
     run_tests("Fused training on real frames", [_REAL_DATA_TEST], visit, processes=1)
 
 
-def training(visit: Visit) -> None:
+def training(preset: str, visit: Visit) -> None:
     """A --run that exists is continued, to --steps or to the number of steps that it began with."""
     _require_packages()
     if any(row["Failed"] == _REAL_DATA_TEST for row in visit.record["failures"]):
@@ -151,31 +151,35 @@ def training(visit: Visit) -> None:
     from gaitformer.training.checkpoint import read_header
 
     args, scores = visit.args, visit.scratch / "scores.json"
-    run, store = args.run or visit.scratch / "trained", open_store(visit.setup, visit.scratch, args.data)
-    steps = args.steps or (saved.config.steps if (saved := read_header(run)) else _steps_that_fit(visit))
+    run = Path(f"{args.run or visit.scratch / 'trained'}{preset.removeprefix('casiab')}")
+    store = open_store(visit.setup, visit.scratch, args.data)
+    steps = args.steps or (
+        saved.config.steps if (saved := read_header(run)) else _steps_that_fit(preset, visit)
+    )
     shared = ["--data", store, "--fused", "--device", visit.setup.device]
-    options = [*training_options(visit.setup), "--out", run, "--resume", "--steps", steps, *shared]
+    options = [*training_options(visit.setup, preset), "--out", run, "--resume", "--steps", steps, *shared]
     if visit.run_module("gaitformer", "train", *options, spare=_SCORING_SECONDS):
         raise Failed("`gaitformer train` failed; the log says why")
     if visit.run_module("gaitformer", "eval", run, "--json", scores, *shared) != 0:
         raise Failed("`gaitformer eval` failed or ran out of time; the log says which")
     result = json.loads(scores.read_bytes())
     tested = f"subjects {result['test_subjects']}" if args.data else "synthetic walkers"
-    row = {"Tested on": tested, "Steps": result["step"], "Planned": steps}
+    row = {"Preset": preset, "Tested on": tested, "Steps": result["step"], "Planned": steps}
     visit.record.add("training", [row | {f"Rank-1 {name}": x for name, x in result["rank1"].items()}])
 
 
-def _steps_that_fit(visit: Visit) -> int:
+def _steps_that_fit(name: str, visit: Visit) -> int:
     """The learning rate's schedule needs the number of steps beforehand, so a short run measures the rate."""
     from bench.commands import training_rate
     from gaitformer.config.files import load_config
 
-    short = partial(training_rate, visit.setup, visit.scratch, visit.args.data)
-    run_jobs("rate", {"a short run": short}, visit)
-    if not visit.record["rate"]:
+    short = partial(training_rate, visit.setup, visit.scratch, visit.args.data, name)
+    measured = len(visit.record["rate"])
+    run_jobs("rate", {f"a short run of {name}": short}, visit)
+    if len(visit.record["rate"]) == measured:
         raise Failed("the short run has failed")
-    preset, seconds = load_config("casiab"), visit.deadline - time.monotonic() - _SCORING_SECONDS
-    clips = 0.85 * visit.record["rate"][0]["Clips/s"] * seconds  # the rest is for starting and saving
+    preset, seconds = load_config(name), visit.deadline - time.monotonic() - _SCORING_SECONDS
+    clips = 0.85 * visit.record["rate"][-1]["Clips/s"] * seconds  # the rest is for starting and saving
     steps = int(clips / preset.batch.subjects / preset.batch.sequences)
     return max(1, min(steps, 20 if visit.args.rehearse else preset.steps))
 
@@ -223,7 +227,11 @@ PARTS: dict[str, dict[str, Stage]] = {
     },
     "residual": {"residual": (partial(compete, RESIDUAL_CASES), 1)},
     "operations": {"operations": (partial(compete, OPERATION_CASES), 1)},
-    "train": {"real frames": (real_frames, 0.25), "training": (training, 1)},
+    "train": {
+        "real frames": (real_frames, 0.25),
+        "casiab": (partial(training, "casiab"), 0.5),
+        "casiab-plus": (partial(training, "casiab-plus"), 1),
+    },
 }
 
 
@@ -255,7 +263,7 @@ def parse_arguments(argv: list[str] | None) -> Namespace:
     add("--minutes", type=float, metavar="M", help="the time limit (default: 9; to rehearse, 60)")
     add("--rehearse", action="store_true", help="run on the CPU, at toy sizes")
     add("--data", type=_absolute, metavar="PATH", help="train: CASIA-B, as a store or a source")
-    add("--run", type=_absolute, metavar="RUN", help="train: keep the run here, or continue it")
+    add("--run", type=_absolute, metavar="RUN", help="train: keep or continue the runs RUN and RUN-plus")
     add("--steps", type=int, metavar="N", help="train: by default, as many as fit the time")
     args = parser.parse_args(argv)
     args.minutes = (60 if args.rehearse else 9) if args.minutes is None else args.minutes
