@@ -55,6 +55,13 @@ def uses_triton(device: torch.device, products: bool = False) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and interpreting())
 
 
+def is_eager_cpu_training(maps: Tensor) -> bool:
+    """Whether a hand-written backward pays. torch.compile and torch.func get the reference instead."""
+    wants_gradient = maps.requires_grad and torch.is_grad_enabled()
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return not traced and maps.is_cpu and wants_gradient and len(maps) > 0
+
+
 def describe_backend(device: torch.device) -> str:
     """Say what runs the operations on `device`, and why if it is not compiled Triton."""
     if _forced is False:

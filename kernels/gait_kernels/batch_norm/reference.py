@@ -7,7 +7,7 @@ refuses CPU tensors. So here the same kernels sum each pixel apart, over a few f
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -58,23 +58,72 @@ def update_running(norm: Any, mean: Tensor, unbiased_variance: Tensor, momentum:
     )
 
 
+class Statistics(NamedTuple):
+    """What a norm normalises by, each [C]. Running statistics count as those of an endless batch."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+    eps: float
+    shared: bool  # whether the batch is that of all processes
+
+
 def batch_norm(maps: Tensor, norm: Any) -> Tensor:
     """Apply `norm`, an affine batch norm module with running statistics, to maps [N, C, ...]."""
-    momentum, shared = count_batch(maps.shape, norm) if norm.training else 0.0, is_synchronized(norm)
     sums = (norm.training or torch.is_grad_enabled()) and getattr(norm, "exact_sums", True)
     inexact = maps.is_cpu and (maps.ndim == 4 or (maps.ndim == 5 and maps.stride(1) == 1))
-    if not (shared or (sums and inexact and not torch.compiler.is_compiling())):
-        running = norm.running_mean, norm.running_var
-        return F.batch_norm(maps, *running, norm.weight, norm.bias, norm.training, momentum, norm.eps)
-    if norm.training:
-        moments = over_processes(_moments(maps.detach()), shared)
-        count, mean = moments[0], moments[1] / moments[0]
-        variance = (moments[2] / count - mean**2).clamp(min=0)
-        update_running(norm, mean, variance * count / (count - 1), momentum)
-    else:  # running statistics do not depend on the batch, as if it were endless
-        mean, variance = norm.running_mean, norm.running_var
-        count = torch.full_like(mean, torch.inf)
-    return _Normalize.apply(maps, norm.weight, norm.bias, mean, variance, count, norm.eps, shared)
+    if is_synchronized(norm) or (sums and inexact and not torch.compiler.is_compiling()):
+        return _Normalize.apply(maps, norm.weight, norm.bias, statistics_of(maps, norm))
+    momentum, running = (
+        count_batch(maps.shape, norm) if norm.training else 0.0,
+        (norm.running_mean, norm.running_var),
+    )
+    return F.batch_norm(maps, *running, norm.weight, norm.bias, norm.training, momentum, norm.eps)
+
+
+def statistics_of(maps: Tensor, norm: Any) -> Statistics:
+    """In training mode, this takes the batch's statistics and updates the running ones."""
+    if not norm.training:
+        mean, variance = (x.to(torch.float64, copy=True) for x in (norm.running_mean, norm.running_var))
+        return Statistics(mean, variance, torch.full_like(mean, torch.inf), norm.eps, False)
+    momentum, shared = count_batch(maps.shape, norm), is_synchronized(norm)
+    moments = over_processes(_moments(maps.detach()), shared)
+    count, mean = moments[0], moments[1] / moments[0]
+    variance = (moments[2] / count - mean**2).clamp(min=0)
+    update_running(norm, mean, variance * count / (count - 1), momentum)
+    return Statistics(mean, variance, count, norm.eps, shared)
+
+
+def normalized(maps: Tensor, weight: Tensor, bias: Tensor, statistics: Statistics) -> Tensor:
+    vectors = (x.to(_wide(maps)) for x in (statistics.mean, statistics.variance, weight, bias))
+    return F.batch_norm(maps, *vectors, eps=statistics.eps)
+
+
+def norm_backward(
+    grad: Tensor, inputs: Tensor, maps: Tensor, weight: Tensor, statistics: Statistics
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward of `normalized(inputs)`, where `inputs` are `maps` or some of their pixels.
+
+    Returns:
+        The gradient that reaches `maps` through their statistics; the factor [C, 1, ...] by which `grad` adds
+        to it at `inputs`; and this process's gradients of the weight and the bias, as [2, C].
+    """
+    mean, inverse_std = statistics.mean, (statistics.variance + statistics.eps).rsqrt()
+    rows, channels, wide = _rows(inputs), len(mean), _wide(maps)
+    means, inverse_stds = torch.stack([mean, inverse_std]).to(wide).repeat(1, rows.shape[1] // channels)
+    own = mean.new_zeros(2, channels)
+    for block, g in zip(_blocks(rows), _blocks(_rows(grad)), strict=True):
+        _, *sums = torch.ops.aten.native_batch_norm_backward(
+            g, block, means, None, None, means, inverse_stds, True, 0.0, [False, True, True]
+        )
+        own += torch.stack(sums).view(2, -1, channels).sum(dim=1, dtype=own.dtype)
+    totals = over_processes(own, statistics.shared)
+
+    # Both terms take the factor as it is rounded, so that they still cancel over the batch.
+    factor = (weight * inverse_std).to(maps.dtype)
+    d_weight, d_bias = -factor * totals / statistics.count
+    through_statistics = normalized(maps, d_weight, d_bias, statistics)
+    return through_statistics, factor.view(-1, *[1] * (maps.ndim - 2)), own.to(weight.dtype)
 
 
 def _wide(maps: Tensor) -> torch.dtype:
@@ -82,8 +131,9 @@ def _wide(maps: Tensor) -> torch.dtype:
 
 
 def _rows(maps: Tensor) -> Tensor:
-    """[N, C, ...] -> [N, pixels C], in at least fp32."""
-    return maps.movedim(1, -1).flatten(1).to(_wide(maps))
+    """[N, C, ...] -> [N, pixels C]. A CPU's kernels widen 16-bit values as they read them."""
+    rows = maps.movedim(1, -1).flatten(1)
+    return rows if maps.is_cpu else rows.to(_wide(maps))
 
 
 def _blocks(rows: Tensor) -> Iterator[Tensor]:
@@ -94,7 +144,8 @@ def _moments(maps: Tensor) -> Tensor:
     """Each channel's count, sum and sum of squares: fp64 [3, C]."""
     moments = maps.new_zeros(3, maps.shape[1], dtype=torch.float64)
     for block in _blocks(_rows(maps)):
-        statistics = torch.batch_norm_update_stats(block, None, None, 0.0)
+        unused = block.new_zeros(2, block.shape[1], dtype=_wide(maps))  # they set the results' dtype
+        statistics = torch.batch_norm_update_stats(block, *unused, 0.0)
         mean, variance = (x.view(-1, maps.shape[1]).double() for x in statistics)
         moments[0] += len(block) * len(mean)
         moments[1] += len(block) * mean.sum(dim=0)
@@ -103,46 +154,17 @@ def _moments(maps: Tensor) -> Tensor:
 
 
 class _Normalize(torch.autograd.Function):
-    """Normalises by statistics over `count` values. The backward accounts for the batch's share in them."""
+    """Normalises by given statistics. The backward accounts for the batch's share in them."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        maps: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        count: Tensor,
-        eps: float,
-        shared: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(maps, weight, mean.double(), (variance.double() + eps).rsqrt(), count)
-        ctx.shared = shared
-        mean, variance, weight, bias = (x.to(_wide(maps)) for x in (mean, variance, weight, bias))
-        return F.batch_norm(maps, mean, variance, weight, bias, eps=eps)
+    def forward(ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor, statistics: Statistics) -> Tensor:
+        ctx.save_for_backward(maps, weight)
+        ctx.statistics = statistics
+        return normalized(maps, weight, bias, statistics)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        maps, weight, mean, inverse_std, count = ctx.saved_tensors
-        rows, grads, channels = _rows(maps), _rows(grad), maps.shape[1]
-
-        def for_each_pixel(*vectors: Tensor) -> Tensor:
-            return torch.stack(vectors).to(rows.dtype).repeat(1, rows.shape[1] // channels)
-
-        means, inverse_stds = for_each_pixel(mean, inverse_std)
-        own = mean.new_zeros(2, channels)  # this process's gradients of the weight and the bias
-        for block, g in zip(_blocks(rows), _blocks(grads), strict=True):
-            _, *sums = torch.ops.aten.native_batch_norm_backward(
-                g, block, means, None, None, means, inverse_stds, True, 0.0, [False, True, True]
-            )
-            own += torch.stack(sums).view(2, -1, channels).sum(dim=1, dtype=own.dtype)
-        totals = over_processes(own, ctx.shared)
-
-        scale = weight * inverse_std
-        slope = -scale * inverse_std * totals[0] / count
-        scales, slopes, offsets = for_each_pixel(scale, slope, -scale * totals[1] / count - slope * mean)
-        d_rows = torch.addcmul(offsets, rows, slopes).addcmul_(grads, scales).to(maps.dtype)
-        d_maps = d_rows.view(len(maps), *maps.shape[2:], channels).movedim(-1, 1)
-        return d_maps, *own.to(weight.dtype), None, None, None, None, None
+        maps, weight = ctx.saved_tensors
+        d_maps, factor, d_vectors = norm_backward(grad, maps, maps, weight, ctx.statistics)
+        return d_maps.addcmul_(grad, factor), *d_vectors, None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, norm_gradients, normalization
-from gait_kernels.horizontal_pool import reference
+from gait_kernels.horizontal_pool import algebra
 from gait_kernels.launch import launch
 from gait_kernels.maps import SLOPE, check_maps, check_slope, to_maps, to_pixels
 
@@ -37,7 +37,7 @@ def pool_bands(
         raise ValueError(f"steps ({steps}) must divide the number of frames ({maps.shape[0]})")
     if not bands or any(count < 1 or maps.shape[2] % count for count in bands):
         raise ValueError(f"bands must each divide the {maps.shape[2]} rows, got {list(bands)}")
-    return dispatch(_in_triton, reference.pool_bands, maps, steps, bands, norm, slope)
+    return dispatch(_in_triton, algebra.pool_bands, maps, steps, bands, norm, slope)
 
 
 def _in_triton(maps: Tensor, steps: int, bands: Sequence[int], norm: Any, slope: float) -> Tensor:

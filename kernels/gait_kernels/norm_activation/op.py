@@ -22,7 +22,7 @@ from gait_kernels.launch import launch
 from gait_kernels.maps import SLOPE, check_maps, check_slope, to_pixels
 from gait_kernels.max_pool.op import check_pool
 from gait_kernels.max_pool.reference import empty_pooled, window_side
-from gait_kernels.norm_activation import reference
+from gait_kernels.norm_activation import algebra
 
 
 def norm_activate(
@@ -59,7 +59,7 @@ def norm_activate_both(
     shape = check_pool(pool, maps.shape)
     if conv is not None:
         check_conv(conv, shape, maps)
-    return dispatch(_in_triton, reference.norm_activate_both, maps, norm, window_side(pool), conv, slope)
+    return dispatch(_in_triton, algebra.norm_activate_both, maps, norm, window_side(pool), conv, slope)
 
 
 def _in_triton(maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: float) -> tuple[Tensor, Tensor]:
