@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gaitformer.data.description import Dataset as Dataset
-    from gaitformer.data.prepare import prepare as prepare
     from gaitformer.data.reading import read_sequence as read_sequence
     from gaitformer.data.sampling import BatchSampler as BatchSampler
+    from gaitformer.evaluation.comparison import compare as compare
     from gaitformer.evaluation.complexity import complexity as complexity
     from gaitformer.evaluation.cross_view import CrossView as CrossView
     from gaitformer.evaluation.protocols import Retrieval as Retrieval
@@ -18,25 +18,29 @@ if TYPE_CHECKING:
     from gaitformer.fusion.transform import fold as fold
     from gaitformer.fusion.transform import fuse as fuse
     from gaitformer.inference.evaluate import evaluate as evaluate
+    from gaitformer.inference.gallery import enroll as enroll
     from gaitformer.inference.recognizer import load as load
+    from gaitformer.inspection.page import inspect as inspect
     from gaitformer.models.heads import Head as Head
     from gaitformer.models.layers import Steps as Steps
     from gaitformer.opengait.api import import_opengait as import_opengait
     from gaitformer.plots.plot import plot as plot
+    from gaitformer.preparation import prepare as prepare
     from gaitformer.registry import register as register
     from gaitformer.runs import build_model as build_model
     from gaitformer.training.ablation import ablate as ablate
     from gaitformer.training.api import train as train
     from gaitformer.training.demo import demo as demo
+    from gaitformer.video.segment import segment as segment
 
 __version__ = "0.4.0"
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {
     "Dataset": "data.description",
-    "prepare": "data.prepare",
     "read_sequence": "data.reading",
     "BatchSampler": "data.sampling",
+    "compare": "evaluation.comparison",
     "complexity": "evaluation.complexity",
     "CrossView": "evaluation.cross_view",
     "Retrieval": "evaluation.protocols",
@@ -47,16 +51,20 @@ _MODULES = {
     "fold": "fusion.transform",
     "fuse": "fusion.transform",
     "evaluate": "inference.evaluate",
+    "enroll": "inference.gallery",
     "load": "inference.recognizer",
+    "inspect": "inspection.page",
     "Head": "models.heads",
     "Steps": "models.layers",
     "import_opengait": "opengait.api",
     "plot": "plots.plot",
+    "prepare": "preparation",
     "register": "registry",
     "build_model": "runs",
     "ablate": "training.ablation",
     "train": "training.api",
     "demo": "training.demo",
+    "segment": "video.segment",
 }
 __all__ = list(_MODULES)
 

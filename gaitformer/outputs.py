@@ -10,6 +10,7 @@ import os
 import secrets
 import stat
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -21,6 +22,7 @@ from filelock import FileLock, Timeout
 from gaitformer.errors import InputError, needs_extra
 
 PLOT_MAKER = "GaitFormer plot"  # in a figure's metadata
+PAGE_MAKER = "GaitFormer inspect"
 SUBMISSION_TABLE = "submission.csv"
 _MAX_TEXT_BYTES = 2**30
 _MATPLOTLIB_STARTS = (b"\x89PNG", b"%PDF-1.4\n%\xac\xdc \xab\xba", b"<?xml")
@@ -90,6 +92,11 @@ def _is_exported_model(path: Path) -> bool:
     return {entry.key for entry in model.metadata_props} >= {"format_version", "weights", "sampling"}
 
 
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return PAGE_MAKER.encode() in file.read(256)
+
+
 def _is_plot(path: Path) -> bool:
     """Whether `plot` wrote this file. A paper that includes a figure has other first bytes."""
     content = path.read_bytes()
@@ -106,6 +113,7 @@ ABLATION_JSON = Kind("a JSON result of `ablate`", json_with("config", "rank1"))
 ABLATION_CSV = Kind("a CSV result of `ablate`", _csv_with("variant", "probe", "deviation"))
 ABLATION_RECORD = Kind("the record of a variant of `ablate`", json_with("data", "config"))
 MODEL = Kind("a model that `export` wrote", _is_exported_model)
+PAGE = Kind("a page that `inspect` wrote", _is_page)
 PLOT = Kind("a figure that `plot` drew", _is_plot)
 
 
@@ -164,7 +172,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         return
     path = path.resolve()  # a link stays a link
     earlier = path.stat() if path.exists() else None
-    unfinished = path.with_name(_UNFINISHED.format(secrets.token_hex(8)))
+    unfinished = path.with_name(_UNFINISHED.format(_tag(path) + secrets.token_hex(8)))
     try:
         # A private file's successor is never readable by others, not even while it is written.
         with open(unfinished, "xb", opener=partial(os.open, mode=0o600 if earlier else 0o666)) as file:
@@ -208,6 +216,22 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def lock_file(path: Path) -> Iterator[None]:
+    """Wait for other jobs that change this file, and remove the half-written copies of killed ones."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".gaitformer-{_tag(path)}{LOCK}")):
+        for leftover in path.parent.glob(_UNFINISHED.format(_tag(path) + "*")):
+            leftover.unlink()
+        yield
+
+
+def _tag(path: Path) -> str:
+    """Stands for the file's name, which may be too long to add to."""
+    return f"{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def csv_bytes(rows: Iterable[Iterable[object]], encoding: str = "utf-8-sig") -> bytes:

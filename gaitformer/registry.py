@@ -37,6 +37,7 @@ KINDS = {
     "optimizer": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "model params lr dtype"),
     "schedule": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "step steps lr", True),
     "dataset": Kind("gaitformer.datasets"),
+    "segmenter": Kind("gaitformer.video.segmenters", "frames", True),
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
 plugins: list[str] = []  # what `load_plugin` has loaded, for other processes to load too
@@ -62,7 +63,7 @@ def register(kind: str, name: str) -> Callable[[Thing], Thing]:
         raise InputError(f"a part's name has letters, digits, - and _, and is not auto or none; got {name!r}")
 
     def add(thing: Thing) -> Thing:
-        home = getattr(thing, "__module__", "")
+        home = getattr(thing, "__module__", "") or ""  # None in code that `exec` runs
         known = _parts[kind] if home.startswith("gaitformer.") else _registered(kind)
         if name in known and known[name].__module__ != home:  # a notebook's cell may run twice
             raise InputError(f"{known[name].__module__} has already registered a {kind} called {name!r}")

@@ -19,6 +19,7 @@ from tests import datasets
 from tests.helpers import SHRINK, gaitformer, run_cells_here
 from tests.opengait.files import config_of, weights_of, write_checkpoint, write_config
 from tests.processes import ROOT
+from tests.video.scenes import Actor, film
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OTHER_PROGRAMS = ("make ", "pip install ", "pytest ", "python bench/", "python -m bench.", "tensorboard ")
@@ -73,6 +74,8 @@ def stock(tmp_path_factory):
         files
         | {f"data/casia-b/{name}": x for name, x in datasets.casia_b_files([1, 2, *range(75, 81)]).items()},
     )
+    for person, name in enumerate(["alice.mp4", "hall.mp4"]):
+        film(root / name, [Actor([(0, 225), (2.4, -25)], person)])
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         short = {"steps": "2", "split.train": "001-008"}

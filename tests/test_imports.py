@@ -10,8 +10,8 @@ from tests.processes import ROOT
 # A package may import those in the rows below its own, and modules that are in no package.
 LAYERS = [
     {"cli"},
-    {"training", "plots", "datasets", "opengait"},
-    {"inference"},
+    {"training", "plots", "datasets", "opengait", "inspection"},
+    {"inference", "preparation"},
     {"evaluation", "video"},
     {"runs"},
     {"fusion"},

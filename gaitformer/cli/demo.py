@@ -1,4 +1,4 @@
-"""Render synthetic walkers, train a small fused model, and score it on people it has not seen.
+"""Train a small fused model on synthetic walkers, score it, and name a walker in a rendered video.
 
 It needs no download, and takes about 2 minutes on 2 cores.
 

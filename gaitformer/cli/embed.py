@@ -1,7 +1,7 @@
 """Embed walks, folders of them or whole data sets into one .npz file.
 
-A PATH is one walk (a folder of frames, or one file), or a folder, archive or store of many. A walk that
-cannot be read is named and skipped, and the exit status is then 3.
+A PATH is one walk (a folder of frames, or one file), a video, or a folder, archive or store of many. A walk
+that cannot be read is named and skipped, and the exit status is then 3.
 
 example:
   gaitformer embed runs/small people --out gallery.npz --fused
@@ -28,7 +28,7 @@ def run(args: Namespace) -> None:
     from gaitformer.inference.identify import too_short
 
     embeddings, skipped = model.embed_labelled(
-        args.paths, **options.keywords(args, "paths", *using.LOAD_OPTIONS)
+        args.paths, **using.video_keywords(args, "paths", *using.LOAD_OPTIONS)
     )
     labels, shape = embeddings.labels, list(embeddings.values.shape)
     unlabelled = sum(not label.subject for label in labels)

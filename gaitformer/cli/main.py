@@ -16,7 +16,8 @@ from gaitformer.config.settings import unknown_setting
 from gaitformer.console import exit_status, print_error
 
 # Each is a module of this package, with a docstring for its help, `add_arguments` and `run`.
-_COMMANDS = "demo prepare train import eval score embed identify export ablate complexity plot"
+_COMMANDS = "demo segment prepare inspect train import eval score compare embed enroll identify export"
+_COMMANDS += " ablate complexity plot"
 
 
 def build_parser() -> Parser:

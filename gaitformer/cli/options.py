@@ -17,10 +17,12 @@ class Parser(ArgumentParser):
     """With `takes_settings`, any option with a dot in its name is a setting: a plugin's are not known yet."""
 
     takes_settings = False
+    takes_dotted: tuple[str, ...] = ()  # without that, only the options that start like one of these are
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         dotted = {x.partition("=")[0] for x in args or () if re.match(r"--[\w-]+\.[\w.-]+(=|$)", x)}
-        for option in sorted(dotted - self._option_string_actions.keys()) * self.takes_settings:
+        dotted = {x for x in dotted if self.takes_settings or x.startswith(self.takes_dotted, 2)}
+        for option in sorted(dotted - self._option_string_actions.keys()):
             self.add_argument(option, dest=option[2:], default=SUPPRESS, help=SUPPRESS)
         return super().parse_known_args(args, namespace)
 

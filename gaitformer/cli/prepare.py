@@ -1,8 +1,8 @@
 """Align a data set into a store, which train and eval open at once.
 
 SOURCE is a folder, or a zip or tar archive, and is only read. It holds CASIA-B, CASIA-E, OU-MVLP, GREW,
-Gait3D, CCPG, SUSTech1K, CCGR or CCGR-Mini; a plugin's data set; or your own masks as <subject>/.../<frames>.
-If the command is stopped, run it again to continue.
+Gait3D, CCPG, SUSTech1K, CCGR or CCGR-Mini; a plugin's data set; or your own masks or videos, in a folder for
+each subject. If the command is stopped, run it again to continue.
 
 example:
   gaitformer prepare GaitDatasetB-silh.zip data/casia-b
@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.cli import options
+from gaitformer.cli import options, using
 from gaitformer.cli.options import positive, whole
 from gaitformer.errors import check_exists
 
@@ -34,8 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=positive, metavar="N", help="threads (default: one per core, up to 8)"
     )
+    using.add_segmenter(parser)
 
 
 def run(args: Namespace) -> None:
     check_exists(args.source, args.partition)
-    gaitformer.prepare(**options.keywords(args))
+    gaitformer.prepare(**using.video_keywords(args))

@@ -78,12 +78,12 @@ def resolve(*layers: Layer) -> Config:
             section, _, key = name.partition(".")
             adds = getattr(SECTIONS.get(section), "ADDS", None)
             if setting := own_settings().get(plain := name.replace("-", "_")):
-                own[plain] = _parse(name, setting, value)
+                own[plain] = parse_setting(name, setting, value)
             elif name in SECTIONS:
                 if value != "":  # it is empty once its last line is commented out
                     raise InputError(f"{name} must hold indented settings as `name: value`")
             elif adds and (part := key.removesuffix(".weight")) in registry.names(adds):
-                added[section][part] = _parse(name, Setting(float, 0, ""), value)
+                added[section][part] = parse_setting(name, Setting(float, 0, ""), value)
             else:
                 rest[name] = value
         outline = _outline(own, added)
@@ -164,7 +164,7 @@ def _part_values(name: str, section: Section, given: list[_Given]) -> dict[str, 
             owners = [(x.slot, x.argument)] if part and stays and x.argument in part.settings else []
         for slot, argument in owners:
             setting = parts[slot].settings[argument]
-            values[slot][argument] = _parse(_short(name, section, slot, argument), setting, x.value)
+            values[slot][argument] = parse_setting(_short(name, section, slot, argument), setting, x.value)
     for slot, part in parts.items():
         for argument, setting in part.settings.items():
             if setting.default is REQUIRED and argument not in values[slot]:
@@ -182,7 +182,7 @@ def _refuse_if_essential(given: _Given, section: Section) -> None:
             x for x in parts if name == given.section and given.argument in getattr(x.thing, "essential", ())
         ]
         setting = able and able[0].settings[given.argument]
-        if setting and _parse(given.argument, setting, given.value) not in (setting.default, "none"):
+        if setting and parse_setting(given.argument, setting, given.value) not in (setting.default, "none"):
             needed, chosen = " or ".join(x.name for x in able), section.choose()[slot].name
             raise InputError(
                 f"{name}.{given.argument} {given.value} needs {name}.{slot} {needed}, not {chosen}"
@@ -195,7 +195,7 @@ def _related(first: Any, second: Any) -> bool:
     return first is second or any(x.__module__.partition(".")[0] not in ("torch", "builtins") for x in shared)
 
 
-def _parse(name: str, setting: Setting, value: Any) -> Any:
+def parse_setting(name: str, setting: Setting, value: Any) -> Any:
     from jsonargparse import ArgumentError  # a config that is built in Python needs torch alone
 
     if setting.type is str and not isinstance(value, list):

@@ -98,10 +98,14 @@ class Figure(NamedTuple):
         """How much it looks like a person, from 0 to 1: its overlap with a rough upright body."""
         if self.box.width > 2 * self.box.height or (aligned := align(self.drawn())) is None:
             return 0.0
-        return np.count_nonzero((aligned > 127) & _PERSON) / np.count_nonzero((aligned > 127) | _PERSON)
+        return likeness(aligned)
 
     def has_head(self) -> bool:
         return has_head(np.count_nonzero(self.drawn(), axis=1))
+
+
+def likeness(aligned: Frames) -> float:
+    return np.count_nonzero((aligned > 127) & _PERSON) / np.count_nonzero((aligned > 127) | _PERSON)
 
 
 def has_head(widths: NDArray[np.integer]) -> bool:
@@ -150,13 +154,13 @@ def figures_in(frame: Frames) -> list[Figure]:
     return gather(blobs_in(frame))
 
 
-def gather(blobs: list[Blob]) -> list[Figure]:
-    """Group blobs into at most four figures, each from the heaviest free blob and those near it."""
+def gather(blobs: list[Blob], most: int = _MAX_FIGURES) -> list[Figure]:
+    """Group blobs into up to `most` figures, each from the heaviest free blob and those near it."""
     if len(blobs) == 1:
         return [figure_of(blobs)]
     figures: list[Figure] = []
     blobs = _without_text(blobs)
-    while blobs and len(figures) < _MAX_FIGURES:
+    while blobs and len(figures) < most:
         figure, blobs, tried = figure_of(blobs[:1]), blobs[1:], 0
         while blobs and tried < len(figure.blobs):
             anchor, tried, left = figure.blobs[tried], tried + 1, []

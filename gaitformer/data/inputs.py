@@ -18,11 +18,12 @@ from gaitformer.console import some
 from gaitformer.data.description import Dataset, recognise
 from gaitformer.data.folders import Archives
 from gaitformer.data.labels import Labelling, Naming, Tree, UnclearSubjects, could_be_people, label_tree
-from gaitformer.data.reading import Reading, read_array, usable
-from gaitformer.data.scan import Found, describe_copies, scan, told_apart, without_links
+from gaitformer.data.reading import Method, Reading, read_array, usable
+from gaitformer.data.scan import Filmed, FindWalks, Found, describe_copies, scan, told_apart, without_links
 from gaitformer.data.sequence import Label, Sequence, clean_name, is_person, subject_id
 from gaitformer.data.source import describe_drops
 from gaitformer.data.store import Store, is_store
+from gaitformer.data.walk_files import is_video
 from gaitformer.errors import InputError
 
 
@@ -34,6 +35,7 @@ class Item(NamedTuple):
     identity: Hashable  # equal for a walk that was given twice
     dataset: str = "auto"
     origin: str = ""  # the absolute path of the tree or store within which a subject's name is unique
+    filmed: Filmed | None = None
 
 
 class _Walk(NamedTuple):
@@ -60,8 +62,10 @@ class Inputs:
 
     archives: Archives
     naming: Naming
+    find_walks: FindWalks
     needs_subjects: bool = True  # False for probes and for bare embeddings
     is_gallery: bool = False  # in doubt, take each of several paths for a folder of people
+    method: Method = field(default_factory=Method)
     items: list[Item] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # what could not be used, each with its cause
     notes: list[str] = field(default_factory=list)  # what was passed over without losing a walk
@@ -94,6 +98,8 @@ class Inputs:
 
     def _search(self, path: Path) -> _Given:
         result, place = scan(path, self.archives, self.naming.subject_level), absolute(path)
+        self.find_walks(result)
+        self.notes += result.notes
         drops = [drop._replace(path=clean_name(str(path / drop.path))) for drop in result.drops]
         lost, found = [drop for drop in drops if not drop.is_spare], result.sequences
         if not (found or lost):
@@ -107,6 +113,8 @@ class Inputs:
             is_folder = place.stem == place.parent.name or self._recognise([place.parent]).layout
             place = place.parent if is_folder else place.with_suffix("")
             return _Given(place, str(path), [_Walk(found[0], path, place)])
+        if path.is_file() and is_video(path.name):  # footage, which stands for a folder of its walks
+            place = place.with_suffix("")
         walks = [_Walk(x, path / x.folder / x.file, place.joinpath(*x.parts)) for x in found]
         if only_file and found[0].parts == (place.name,):
             walks = [walks[0]._replace(place=place)]
@@ -120,7 +128,7 @@ class Inputs:
         every = _walks_of(trees)
         if not self.needs_subjects:
             dataset = self._recognise([walk.place for walk in every])
-            return {walk.shown: _from_files(walk, Label("", "", ""), dataset, "") for walk in every}
+            return {walk.shown: self._item(walk, Label("", "", ""), dataset, "") for walk in every}
 
         indices, links = without_links([walk.found for walk in every], [_as_text(x.shown) for x in every])
         kept, places = {every[index].shown for index in indices}, {every[index].place for index in indices}
@@ -136,10 +144,18 @@ class Inputs:
                 if label is None:
                     self.skipped.append(f"{walk.shown}: it lies above the subjects' level")
                 elif walk.shown not in items:
-                    items[walk.shown] = _from_files(walk, label, dataset, origin)
+                    items[walk.shown] = self._item(walk, label, dataset, origin)
                     own += [] if dataset.published else [walk]
         self.notes += describe_copies([walk.found for walk in own], [_as_text(walk.shown) for walk in own])
         return items
+
+    def _item(self, walk: _Walk, label: Label, dataset: Dataset, origin: str) -> Item:
+        found, path = walk.found, clean_name(str(walk.shown))
+
+        def read() -> Reading:
+            return usable(_as_text(walk.shown), found.read(found.files(), dataset, self.method))
+
+        return Item(label._replace(path=path), read, found.identity, dataset.name, origin, found.filmed)
 
     def _as_trees(self, paths: list[_Given]) -> list[tuple[str, list[_Walk], Labelling]]:
         """Label several paths as parts of one tree or, with a subject level, each as a tree of its own."""
@@ -193,15 +209,6 @@ def _from_store(store: Store) -> list[Item]:
     return [Item(x, partial(read, n), (origin, n), store.dataset.name, origin) for n, x in enumerate(shown)]
 
 
-def _from_files(walk: _Walk, label: Label, dataset: Dataset, origin: str) -> Item:
-    def read() -> Reading:
-        return usable(_as_text(walk.shown), walk.found.read(walk.found.files(), dataset))
-
-    return Item(
-        label._replace(path=clean_name(str(walk.shown))), read, walk.found.identity, dataset.name, origin
-    )
-
-
 def _walks_of(paths: list[_Given]) -> list[_Walk]:
     """The walks of all the paths, each listed once."""
     return list({walk.shown: walk for path in paths for walk in path.walks}.values())
@@ -214,7 +221,7 @@ def _root_of(paths: list[_Given]) -> Path:
 def _may_be_several_trees(paths: list[_Given]) -> bool:
     """Whether the paths look like folders of people (north south), or people in such (north/ann south/bo)."""
     root = _root_of(paths)
-    folders = [x for x in paths if x.path != root and not x.is_one_walk]
+    folders = [x for x in paths if x.path != root and not (x.is_one_walk or is_video(x.where))]
     if not any(is_person(x.path.name) for x in folders):
         return False
     within = [walk.place.parts[len(x.path.parts) :] for x in folders for walk in x.walks]

@@ -30,6 +30,7 @@ class Method(NamedTuple):
     align: bool = False  # align even frames that look aligned
     clean: bool = True
     published: bool = False  # a public benchmark: no clean-up, and 64x64 or 64x44 frames stay as they are
+    keep: bool = False  # keep the frames as they were given too, to show them
 
 
 class Reading(NamedTuple):
@@ -40,6 +41,7 @@ class Reading(NamedTuple):
     drops: list[Drop]  # their paths are within the sequence's folder
     cleaned: int = 0  # the number of its frames from which clean-up removed something
     plain: bool = True  # whether the input held masks, and not labels or scores from which they were made
+    given: Clip | None = None  # with `Method.keep`
 
 
 def process_array(name: str, array: NDArray[Any], method: Method) -> Reading:
@@ -92,7 +94,9 @@ def process(clip: Clip, method: Method) -> Reading:
         masks = clean(clip, to_mask)
     else:
         masks = ((to_mask(frame), False) for frame in clip.frames())
-    return _align(clip, masks, fitted)._replace(plain=levels.labels is None)
+    return _align(clip, masks, fitted)._replace(
+        plain=levels.labels is None, given=clip if method.keep else None
+    )
 
 
 def _are_aligned(clip: Clip, levels: Levels, shape: tuple[int, ...]) -> bool:

@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 
 from gaitformer.data import clips
 from gaitformer.data.arrays import is_one_frame, list_npz, read_npy, unpickle_array
-from gaitformer.data.images import decode_pages, decode_video, has_pages, is_lossy
+from gaitformer.data.images import decode_pages, has_pages, is_lossy
 from gaitformer.data.numbering import check_frame_count
 from gaitformer.data.pipeline import Method, Reading, process, process_array
 from gaitformer.data.sequence import Drop, Label, Sequence, clean_name
+from gaitformer.data.videos import decode_masks
 from gaitformer.data.walk_files import (
     DamagedFile,
     File,
@@ -77,7 +78,8 @@ def walk_file(path: Path) -> File:
         raise InputError(f"{path} does not exist")
     if not (path.is_file() and is_data(path.name)):
         raise InputError(f"Cannot read {path}: {path.suffix or 'it'} is not a supported format. {_EXPECTED}")
-    check_size(str(path), (file := on_disk(path)).size)
+    if not is_video((file := on_disk(path)).name):  # footage is decoded as a stream, and may be of any size
+        check_size(str(path), file.size)
     if sort_names([file.name], lambda _: file.read()).frames:
         raise InputError(f"{path} is a single picture, or damaged; give the folder of a walk's frames")
     return file
@@ -142,7 +144,7 @@ def _read_walk(where: str, file: File, method: Method) -> Reading:
         if kind in ("pkl", "npy"):
             return process_array(file.name, (unpickle_array if kind == "pkl" else read_npy)(content), method)
         if kind != "npz":
-            decode = partial(decode_video if is_video(file.name) else decode_pages, content)
+            decode = partial(decode_masks if is_video(file.name) else decode_pages, content)
             lossy = is_video(file.name) or is_lossy(content)
             return process(clips.from_pages(file.name, decode, lossy), method)
         members = [File(name, 0, 0, read) for name, read in list_npz(content).items()]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gaitformer.console import counting, some
 from gaitformer.data.description import Dataset, all_datasets, is_sequence_folder
@@ -33,6 +34,15 @@ _DOCUMENT = re.compile(r"(\.(txt|md|rst|pdf|docx?|csv|tsv|xlsx?|json|ya?ml|xml|i
 _GLANCE = 251  # so many bytes apart, a few of them tell nearly all files of one size apart
 
 
+class Filmed(NamedTuple):
+    """What is known of a walk that was found in a video."""
+
+    start: float  # seconds
+    end: float
+    left_out: dict[str, int]  # frames, by their reason
+    unsure: bool  # whether it may be a bystander's: the video shows several people, and none was chosen
+
+
 @dataclass(frozen=True)
 class Found:
     """A walk that has been found, but not read yet."""
@@ -46,20 +56,21 @@ class Found:
     identity: Hashable  # equal for links to the same files
     outline: tuple[int, int]  # its number of files and the size of one, which a copy shares
     links: int  # how many symbolic links lead to it
+    filmed: Filmed | None = None
 
     @property
     def path(self) -> str:
         return "/".join(self.parts)
 
-    def read(self, files: list[File], dataset: Dataset, align: bool = False, clean: bool = True) -> Reading:
+    def read(self, files: list[File], dataset: Dataset, method: Method) -> Reading:
         """Read the walk from its `files`, in the way that its data set's description asks for."""
         if dataset.file:
             files = [x for x in files if not is_array(x.name) or re.fullmatch(dataset.file, x.name, re.I)]
             if not files:
                 with naming(self.where):
                     raise NotAWalk(f"has no file with the name that {dataset.title} gives its silhouettes")
-        method = Method(align or (dataset.align_images and self.images > 0), clean, dataset.published)
-        return read_files(self.where, files, method)
+        align = method.align or (dataset.align_images and self.images > 0)
+        return read_files(self.where, files, method._replace(align=align, published=dataset.published))
 
 
 @dataclass
@@ -67,6 +78,7 @@ class Scan:
     source: Path
     sequences: list[Found] = field(default_factory=list)
     drops: list[Drop] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     other_file: str | None = None  # an example, for when nothing else is found
 
     def example(self) -> str:
@@ -76,6 +88,10 @@ class Scan:
 
     def drop(self, what: str, reason: str, parts: Parts, count: int = 1) -> None:
         self.drops.append(Drop(what, reason, clean_name("/".join(parts)) or ".", count))
+
+
+# Replaces each video of footage in a scan with the walks in it. `gaitformer.video.inputs` has the one in use.
+FindWalks = Callable[[Scan], None]
 
 
 def scan(source: Path, archives: Archives, subject_level: int | None = None) -> Scan:

@@ -19,11 +19,11 @@ from gaitformer.data.description import dataset_named
 from gaitformer.data.folders import Archives
 from gaitformer.data.labels import Labelling, Naming, Tree, label_tree
 from gaitformer.data.partitions import subjects_of
-from gaitformer.data.reading import Reading
-from gaitformer.data.scan import Found, describe_copies, scan, told_apart, without_links
+from gaitformer.data.reading import Method, Reading
+from gaitformer.data.scan import FindWalks, Found, describe_copies, scan, told_apart, without_links
 from gaitformer.data.sequence import SIZE, Drop, Label, Sequence, people
 from gaitformer.data.store import Store, is_store
-from gaitformer.data.walk_files import DamagedFile, File, NotAWalk
+from gaitformer.data.walk_files import DamagedFile, File, NotAWalk, is_video
 from gaitformer.errors import InputError
 from gaitformer.outputs import PathLike
 
@@ -68,9 +68,11 @@ class Source:
     partition, split_given = None, False
 
     def __init__(
-        self, path: Path, naming: Naming, archives: Archives, align: bool = False, clean: bool = True
+        self, path: Path, naming: Naming, archives: Archives, method: Method, find_walks: FindWalks | None
     ) -> None:
         result = scan(path, archives, naming.subject_level)
+        if find_walks:
+            find_walks(result)
         kept, links = without_links(result.sequences, [found.path for found in result.sequences])
         walks = [result.sequences[index] for index in kept]
         result.drops += links
@@ -78,7 +80,7 @@ class Source:
         tree = Tree(str(path), path.resolve().parts, paths, result.example())
         nothing = Labelling(dataset_named(naming.dataset), [])
         self.dataset, labels, _, note = label_tree(tree, naming, whole=True) if walks else nothing
-        self.where, self.drops, self._options = str(path), result.drops, (align, clean)
+        self.where, self.drops, self._method = str(path), result.drops, method
         self.labels: list[Label] = []
         self._found: list[Found] = []
         for label, found in zip(labels, walks, strict=True):
@@ -90,14 +92,16 @@ class Source:
                 result.drop("sequence", "a probe without a subject" if label else outside, found.parts)
         if not self.labels:
             hint = "; unpack it first" if result.example().lower().endswith((".7z", ".rar")) else ""
-            raise InputError(f"{path}: expected {self.dataset.example}; found {result.example()}{hint}")
-        self._notes = [note] if note else []
+            lost = describe_drops([x for x in result.drops if is_video(x.path) and not x.is_spare])
+            problem = f"{path}: expected {self.dataset.example}; found {result.example()}{hint}"
+            raise InputError("\n".join([f"{path} has no usable walk.", *lost]) if lost else problem)
+        self._notes = [note] * bool(note) + [f"  {line}" for line in result.notes]
         if not self.dataset.published:
             self._notes += describe_copies(self._found, [label.path for label in self.labels])
 
     def describe(self) -> str:
         subjects = people(self.labels)
-        forms = sorted({"images" if found.images else "arrays" for found in self._found})
+        forms = sorted({"videos" if x.filmed else "images" if x.images else "arrays" for x in self._found})
         summary = (
             f"Found {self.dataset.title} as {' and '.join(forms)}: "
             f"{len(subjects):,} subjects ({some(subjects)}), {len(self.labels):,} sequences."
@@ -112,7 +116,7 @@ class Source:
         found = self._found[index]
         files = found.files()
         try:
-            reading = found.read(files, self.dataset, *self._options)
+            reading = found.read(files, self.dataset, self._method)
         except (DamagedFile, NotAWalk) as error:
             if isinstance(error, DamagedFile) and not skip_damaged:
                 raise InputError(f"{error}. Remove it, or let `gaitformer prepare` skip it") from None
@@ -169,7 +173,11 @@ Data = Store | Source
 
 @contextmanager
 def open_dataset(
-    path: PathLike, name: str = "auto", subject_level: int | None = None, prefer: str = "auto"
+    path: PathLike,
+    name: str = "auto",
+    subject_level: int | None = None,
+    prefer: str = "auto",
+    find_walks: FindWalks | None = None,
 ) -> Iterator[Data]:
     """Open what `--data` names: a store, or a folder or archive. The arguments are those of `Naming`.
 
@@ -188,7 +196,7 @@ def open_dataset(
         yield store
         return
     with Archives(scratch=None) as archives:
-        source = Source(path, naming, archives)
+        source = Source(path, naming, archives, Method(), find_walks)
         console.print("\n".join([source.describe(), *describe_drops(source.drops)]))
         yield source
 

@@ -51,11 +51,12 @@ class File(NamedTuple):
     size: int
     stamp: int  # changes with the content: a time or a checksum
     read: Callable[[], bytes]
+    path: str = ""  # if it lies on disk
 
 
 def on_disk(path: "Path | os.DirEntry[str]") -> File:
-    status = path.stat()
-    return File(path.name, status.st_size, status.st_mtime_ns, partial(_read, os.fspath(path)))
+    status, where = path.stat(), os.fspath(path)
+    return File(path.name, status.st_size, status.st_mtime_ns, partial(_read, where), where)
 
 
 def _read(path: str) -> bytes:

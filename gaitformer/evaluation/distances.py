@@ -38,7 +38,7 @@ def distance_rows(
     copied whole. Each chunk's distances overwrite those of the chunk before.
     """
     height = max(1, min(len(probes), 1024, _RESULT_ELEMENTS // len(gallery)))
-    width = max(32, _TILE_ELEMENTS[device.type] // max(height, embeddings[0].numel() // 16))
+    width = max(32, _TILE_ELEMENTS[device.type] // max(height, known[0].numel() // 16))
     columns = torch.tensor(gallery)
     rows = torch.empty(height, len(gallery), dtype=torch.float64, device=device)
     for first in range(0, len(probes), height):

@@ -16,7 +16,7 @@ from gaitformer.outputs import EMBEDDINGS, PathLike, writing
 
 FORMAT_VERSION = 1
 _FIELDS = ("subjects", "conditions", "views", "paths")
-_EXTRAS = ("sampling", "weights", "frames", "trained_on", "format_version")
+_EXTRAS = ("sampling", "weights", "frames", "trained_on", "digests", "format_version")
 _DIGITS = {"conditions": 2, "views": 3}  # as in OU-MVLP, for labels that were saved as numbers
 
 
@@ -29,6 +29,7 @@ class Embeddings(NamedTuple):
     weights: str = ""  # the digest of the model that made them, if known
     frames: list[int] | None = None  # each sequence's length before sampling, if known
     trained_on: list[str] | None = None  # the subjects in `labels` that the model was trained on, if known
+    digests: list[str] | None = None  # of each sequence's aligned frames, by which `enroll` knows it
 
     def rows(self, indices: list[int]) -> "Embeddings":
         if indices == list(range(len(self.labels))):
@@ -37,28 +38,35 @@ class Embeddings(NamedTuple):
             values=self.values[indices],
             labels=[self.labels[index] for index in indices],
             frames=self.frames and [self.frames[index] for index in indices],
+            digests=self.digests and [self.digests[index] for index in indices],
         )
 
 
 def write_embeddings(path: PathLike, embeddings: Embeddings) -> None:
-    arrays: dict[str, Any] = dict(zip(_FIELDS, zip(*embeddings.labels, strict=True), strict=True))
+    arrays: dict[str, Any] = {
+        name: np.array([label[index] for label in embeddings.labels], str)
+        for index, name in enumerate(_FIELDS)
+    }
     arrays |= {"sampling": embeddings.sampling, "weights": embeddings.weights}
     if embeddings.frames is not None:
-        arrays["frames"] = np.array(embeddings.frames)
-    if embeddings.trained_on is not None:
-        arrays["trained_on"] = np.array(embeddings.trained_on, dtype=str)
+        arrays["frames"] = np.array(embeddings.frames, np.int64)
+    for name, texts in (("trained_on", embeddings.trained_on), ("digests", embeddings.digests)):
+        if texts is not None:
+            arrays[name] = np.array(texts, str)
     with writing(path, EMBEDDINGS) as file:
         np.savez(file, embeddings=embeddings.values.numpy(), format_version=FORMAT_VERSION, **arrays)
 
 
-def read_embeddings(path: Path) -> Embeddings:
+def read_embeddings(path: Path, may_be_empty: bool = False) -> Embeddings:
     """Read any model's embeddings file. It needs only `embeddings`, perhaps [N, dim], and `subjects`."""
     arrays = _load(path)
     check_format(path, arrays.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     if missing := {"embeddings", "subjects"} - arrays.keys():
         raise InputError(f"{path} has no array {min(missing)!r}; expected embeddings, {', '.join(_FIELDS)}")
     values = arrays["embeddings"]
-    if values.ndim not in (2, 3) or values.size == 0 or values.dtype.kind not in "fiu":
+    if values.shape[:1] == (0,) and not may_be_empty:
+        raise InputError(f"{path} holds no embeddings")
+    if values.ndim not in (2, 3) or 0 in values.shape[1:] or values.dtype.kind not in "fiu":
         raise InputError(
             f"{path}: embeddings must be numbers [N, parts, dim], got {values.dtype} {list(values.shape)}"
         )
@@ -74,12 +82,13 @@ def read_embeddings(path: Path) -> Embeddings:
     values = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32, copy=False)
     frames, trained_on = arrays.get("frames", np.zeros(0)), arrays.get("trained_on")
     return Embeddings(
-        torch.from_numpy(values).reshape(len(values), -1, values.shape[-1]),
+        torch.from_numpy(values if values.ndim == 3 else values[:, None]),
         labels,
         str(arrays.get("sampling", "not recorded")),
         str(arrays.get("weights", "")),
         frames.tolist() if frames.shape == (len(values),) and frames.dtype.kind in "iu" else None,
         None if trained_on is None else _texts(path, "trained_on", trained_on, trained_on.size),
+        _texts(path, "digests", arrays["digests"], len(values)) if "digests" in arrays else None,
     )
 
 

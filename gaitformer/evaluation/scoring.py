@@ -3,6 +3,7 @@
 No score includes a subject that the weights were trained on, or an unlabelled probe.
 """
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -109,8 +110,9 @@ class Scoring:
         split: Partition,
         device: torch.device,
         method: dict[str, Any],
+        run: dict[str, Any] | None = None,
     ) -> Report:
-        """Score the test sequences and write the files. `method` is recorded in them."""
+        """Score the test sequences and write the files. All record `method`, and the JSON `run` too."""
         protocol, labels = protocol_of(dataset), tested.labels
         report = apply_protocol(protocol, tested.values, labels, split, device)
         unchecked = tested.trained_on is None and not self.other_people
@@ -124,6 +126,8 @@ class Scoring:
         report = report.with_method(
             method | {"weights": tested.weights or None, "training_subjects": trained}
         )
+        walks = "\n".join(sorted(label.key for label in labels if is_person(label.subject)))
+        report.json.update(run or {}, test_set=hashlib.sha256(walks.encode()).hexdigest()[:16])
         if unchecked:
             report.json["unchecked_subjects"] = people(labels)
         report.write_json(self.json, SCORES_JSON)

@@ -1,8 +1,11 @@
 """Evaluates a run: embeds a data set's test subjects, and scores them."""
 
+import hashlib
+import json
 from typing import Any
 
 from gaitformer import distributed
+from gaitformer.config.settings import flatten_config
 from gaitformer.console import console, counting
 from gaitformer.data.description import dataset_named
 from gaitformer.data.partitions import Partition, choose_split, subjects_of
@@ -66,8 +69,8 @@ def evaluate(
         }
         model = load(run, fused, device=str(where), **settings)
         with open_dataset(data, dataset, subject_level, prefer=model.config.split.dataset) as opened:
-            unsure = _is_unsure(opened, model.run, scoring)
-            partition, described = _test_split(opened, model.run, scoring), opened.dataset
+            unsure = check_unsure(opened, model.run, scoring)
+            partition, described = split_to_test(opened, model.run, scoring), opened.dataset
             unlabelled = {"probes": bool(scoring.submission or embeddings), "distractors": distractors}
             chosen = scoring.select(described, opened.labels, partition, data, **unlabelled)
             sequences = load_sequences(opened, chosen, partition.test, "test")
@@ -84,12 +87,14 @@ def evaluate(
         )
         if embeddings:
             write_embeddings(embeddings, tested)
-        return scoring.report(
-            described, tested, partition, where, {"step": model.run.step, "path": model.path}
-        )
+        # `compare` takes results of one recipe for its seeds.
+        recipe = json.dumps(flatten_config(model.config) | {"seed": None}, sort_keys=True, default=str)
+        method = {"step": model.run.step, "path": model.path}
+        run_of = {"seed": model.config.seed, "recipe": hashlib.sha256(recipe.encode()).hexdigest()[:16]}
+        return scoring.report(described, tested, partition, where, method, run_of)
 
 
-def _is_unsure(data: Data, run: Run, scoring: Scoring) -> bool:
+def check_unsure(data: Data, run: Run, scoring: Scoring) -> bool:
     """Weights with unknown training subjects are scored only on the user's word of who is new to them."""
     if scoring.other_people or not (run.seen and run.seen.is_unsure(data.dataset.name, data.labels)):
         return False
@@ -99,7 +104,7 @@ def _is_unsure(data: Data, run: Run, scoring: Scoring) -> bool:
     return True
 
 
-def _test_split(data: Data, run: Run, scoring: Scoring) -> Partition:
+def split_to_test(data: Data, run: Run, scoring: Scoring) -> Partition:
     """Use the run's own split if it fits the data, and otherwise the data's.
 
     If the data has no split, everyone whom the weights have not seen is tested. A split that someone chose

@@ -121,6 +121,9 @@ class Answer:
     match: str | None
     ranking: list[Candidate]
     in_gallery: bool  # whether its nearest sequence is the probe itself
+    start: float | None = None  # seconds, for a walk in a video
+    end: float | None = None
+    mirrored: bool = False  # whether these are the distances of its mirror image, which was nearer
 
 
 def too_short(embeddings: Embeddings, period: int) -> list[bool]:
@@ -186,6 +189,7 @@ class Identification(NamedTuple):
     gallery_sequences: int
     skipped: list[str]
     too_loose: Threshold | None = None  # the calibration's strictest, if even that would let strangers in
+    sides: int = 1  # 2 if mirror images were tried too, which doubles a stranger's chances
 
     def to_json(self) -> dict[str, Any]:
         threshold = self.threshold and self.threshold._asdict()
@@ -200,10 +204,11 @@ class Identification(NamedTuple):
         return "\n\n".join([*map(_format_answer, self.answers), self._meaning()])
 
     def _meaning(self) -> str:
+        searched = self.sides * self.gallery_sequences
         if loose := self.too_loose:
             return (
                 f"This only ranks: against {self.gallery_sequences:,} gallery sequences, even the strictest "
-                f"threshold could match {loose.stranger_bound(self.gallery_sequences):.3g}% of strangers. "
+                f"threshold could match {loose.stranger_bound(searched):.3g}% of strangers. "
                 f"Calibrate on more people, or accept that with --far {loose.far:g}."
             )
         if self.threshold is None:
@@ -211,7 +216,10 @@ class Identification(NamedTuple):
                 "This only ranks: a stranger has a nearest person too. To tell a match from no match, "
                 "give --calibration the JSON of `gaitformer eval`."
             )
-        (distance, far, frr), bound = self.threshold, self.threshold.stranger_bound(self.gallery_sequences)
+        (distance, far, frr), bound = (
+            self.threshold,
+            self.threshold.stranger_bound(searched),
+        )
         advice = " That is high: choose a lower --far." * (bound > MAX_STRANGER_PERCENT)
         return (
             f"A match is a distance below {distance:.4g}. In calibration, that accepted up to {far:g}% of "
@@ -224,7 +232,8 @@ class Identification(NamedTuple):
 def _format_answer(answer: Answer) -> str:
     flag = "  [too short to show a step]"
     verdict = f"match: {answer.match}" if answer.verdict == MATCH else answer.verdict
-    lines = [f"{answer.probe}: {verdict}{flag * answer.too_short}"]
+    times = "" if answer.start is None else f" ({answer.start:.2f} s to {answer.end:.2f} s)"
+    lines = [f"{answer.probe}{times}: {verdict}{flag * answer.too_short}{'  [mirrored]' * answer.mirrored}"]
     if answer.in_gallery:
         lines.append("  This probe is also in the gallery, so it has found itself. That tests nothing.")
     rows = [["Rank", "Person", "Distance", "Nearest sequence"]]

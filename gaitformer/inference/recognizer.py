@@ -1,8 +1,10 @@
 """`gaitformer.load` gives a `Recognizer`: a trained run that embeds walks and identifies people."""
 
+import hashlib
 import warnings
 from collections.abc import Callable, Generator, Hashable
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
@@ -35,6 +37,8 @@ from gaitformer.inference.identify import (
 )
 from gaitformer.outputs import ANSWERS, EMBEDDINGS, PathLike, check_outputs, holds_embeddings
 from gaitformer.runs import Run, load_run, weights_digest
+from gaitformer.video.inputs import Videos, Walks
+from gaitformer.video.segmenters import Choice
 
 _HELD_FRAMES = 2**15  # read before they are embedded: 128 MiB
 
@@ -45,6 +49,7 @@ class _Part(NamedTuple):
     embeddings: Embeddings
     origins: list[str]  # of each row: see `Item`
     trained_on: list[bool] | None  # whether the weights have seen each row's subject
+    items: list[Item | None] | None = None  # None for a file
 
 
 def load(
@@ -83,8 +88,8 @@ class Recognizer:
     """A trained run that embeds walks and identifies people. `gaitformer.load` makes one.
 
     Wherever a method takes walks, pass one of these or a list of them: the path of a walk (a folder of
-    frames, or one file); the path of a folder, archive or store of many; masks [T, height, width] as an array
-    or a tensor; or a result of `read_sequence`.
+    frames, or one file); the path of a video, or of a folder, archive or store of many; masks
+    [T, height, width] as an array or a tensor; or a result of `read_sequence`.
     """
 
     def __init__(self, run: Run, sampling: Sampling, batch_size: int | None, precision: str) -> None:
@@ -102,14 +107,15 @@ class Recognizer:
     def origin(self) -> Origin:
         return Origin(self.weights, str(self.sampling))
 
-    def embed(self, sequences: Any) -> Tensor:
+    def embed(self, sequences: Any, *, segmenter: Choice = "background") -> Tensor:
         """Return the embeddings [N, parts, dim] on the CPU, in the order given.
 
-        A walk that cannot be read raises ValueError, so that the rows always line up with the input.
+        A walk that cannot be read raises ValueError, so that the rows always line up with the input. A video
+        gives a row for each of its walks.
         """
         with Archives(scratch=None) as archives:
-            inputs = Inputs(archives, self._naming(), needs_subjects=False)
-            inputs.add(_as_list(sequences))
+            inputs = Inputs(archives, self.naming(), Videos(segmenter), needs_subjects=False)
+            inputs.add(as_list(sequences))
             return self._embed(inputs, inputs.items, _refuse).embeddings.values
 
     def embed_labelled(
@@ -119,6 +125,8 @@ class Recognizer:
         subject_level: int | None = None,
         merge_people: bool = False,
         out: PathLike | None = None,
+        walks: Walks = None,
+        segmenter: Choice = "background",
     ) -> tuple[Embeddings, list[str]]:
         """Embed each walk once, and label it by its path. This is `gaitformer embed`.
 
@@ -126,6 +134,7 @@ class Recognizer:
             subject_level: How deep the people's folders lie in each path: 0 for itself, 1 for its entries.
             merge_people: Take a name that occurs in several paths for one person, not for several.
             out: A .npz file to write the embeddings to.
+            walks, segmenter: As in `enroll`. If a video shows several people, only chosen walks get a name.
 
         Returns:
             The embeddings, with `values` [N, parts, dim] and `labels`; and a line for each walk that could
@@ -136,11 +145,12 @@ class Recognizer:
         """
         if out and Path(out).suffix.lower() != ".npz":
             raise InputError(f"--out must end in .npz, got {out}")
-        check_outputs({EMBEDDINGS: out}, filter(is_path, given := _as_list(sequences)))
+        check_outputs({EMBEDDINGS: out}, filter(is_path, given := as_list(sequences)))
         skipped: list[str] = []
         with Archives(scratch=None) as archives:
-            inputs = Inputs(archives, self._naming(subject_level))
+            inputs = Inputs(archives, self.naming(subject_level), videos := Videos(segmenter, walks))
             inputs.add(given)
+            videos.check()
             embeddings = self._join([self._embed_each_once(inputs, skipped)], merge_people)
         if out:
             write_embeddings(out, embeddings)
@@ -157,6 +167,9 @@ class Recognizer:
         subject_level: int | None = None,
         merge_people: bool = False,
         json: PathLike | None = None,
+        mirror: bool | None = None,
+        walks: Walks = None,
+        segmenter: Choice = "background",
     ) -> Identification:
         """Rank the gallery's people for each probe. This is `gaitformer identify`.
 
@@ -168,6 +181,8 @@ class Recognizer:
             far: One of the calibration's false-accept rates, in percent. By default it suits the gallery.
             subject_level, merge_people: As in `embed_labelled`, for the gallery.
             json: A file to write the answers to.
+            mirror: Also try each probe's mirror image, which walks the other way. By default only a video's.
+            walks, segmenter: As in `enroll`.
 
         Example:
             model.identify("walks/unknown-1", gallery="people").answers[0].ranking[0].subject
@@ -176,31 +191,43 @@ class Recognizer:
             raise InputError(f"top must be at least 1, got {top}")
         if far is not None and calibration is None:
             raise InputError("a false-accept rate needs a calibration")
-        probes, given = _as_list(probes), _as_list(gallery)
+        probes, given = as_list(probes), as_list(gallery)
         galleries = given if all(isinstance(x, list) for x in given) else [given]
         check_outputs({ANSWERS: json}, filter(is_path, chain(probes, *galleries, [calibration])))
         thresholds = (
             read_thresholds(Path(calibration), self.origin, self.run.seen, far) if calibration else []
         )
-        skipped: list[str] = []
+        skipped, videos = list[str](), Videos(segmenter, walks)
         with Archives(scratch=None) as archives:
             sides = [  # both are opened first, so that bad input is refused before any embedding
-                self._open([probes], Inputs(archives, self._naming(), needs_subjects=False)),
-                self._open(galleries, Inputs(archives, self._naming(subject_level), is_gallery=True)),
+                self._open([probes], Inputs(archives, self.naming(), videos, needs_subjects=False)),
+                self._open(galleries, Inputs(archives, self.naming(subject_level), videos, is_gallery=True)),
             ]
+            videos.check()
             asked, known = (
                 saved + ([self._embed_each_once(inputs, skipped, bool(saved))] if inputs else [])
                 for saved, inputs in sides
             )
-        enrolled = self._enrolled(self._join(known, merge_people))
-        threshold = choose_threshold(thresholds, len(enrolled.labels)) if far is None else thresholds[0]
-        period, device = self.config.model.period, self.model.device
-        answers = rank_people(self._join(asked, True), enrolled, top, threshold, period, device)
+            items = [item for part in asked for item in part.items or [None] * len(part.origins)]
+            turned = {n: x for n, x in enumerate(items) if x and (x.filmed if mirror is None else mirror)}
+            other_way = self._embed(None, list(map(_mirrored, turned.values())), _refuse).embeddings
+        enrolled, tries = self._enrolled(self._join(known, merge_people)), 2 if turned else 1
+        threshold = (
+            choose_threshold(thresholds, tries * len(enrolled.labels)) if far is None else thresholds[0]
+        )
+        ranking = enrolled, top, threshold, self.config.model.period, self.model.device
+        answers = rank_people(self._join(asked, True), *ranking)
+        for index, answer in zip(turned, rank_people(other_way, *ranking), strict=True):
+            if answer.ranking[0].distance < answers[index].ranking[0].distance:
+                answers[index] = replace(answer, mirrored=True)
+        for index, item in enumerate(items):
+            if item and item.filmed:
+                answers[index] = replace(answers[index], start=item.filmed.start, end=item.filmed.end)
         if twice := sum(answer.in_gallery for answer in answers):
             self.warn(f"{twice:,} of {len(answers):,} probes are also in the gallery, and match themselves.")
         names = sorted({subject_id(label.subject): label.subject for label in enrolled.labels}.values())
         too_loose = thresholds[-1] if thresholds and not threshold else None
-        found = Identification(answers, threshold, names, len(enrolled.labels), skipped, too_loose)
+        found = Identification(answers, threshold, names, len(enrolled.labels), skipped, too_loose, tries)
         if json:
             write_results(json, ANSWERS, self.origin._asdict() | found.to_json())
         return found
@@ -212,7 +239,21 @@ class Recognizer:
 
             return export_onnx(self.model, Path(path), self.origin._asdict())
 
-    def _naming(self, subject_level: int | None = None) -> Naming:
+    def embed_new(
+        self, inputs: Inputs, is_new: Callable[[Label, str], bool], merge_people: bool
+    ) -> tuple[Embeddings, list[str]]:
+        """As `embed_labelled`, but only for walks whose label and digest pass `is_new`. There may be none."""
+        skipped: list[str] = []
+        part = self._embed_each_once(inputs, skipped, is_new=is_new)
+        return self._join([part], merge_people) if part.origins else part.embeddings, skipped
+
+    def nothing(self) -> Embeddings:
+        """This model's embeddings of no walk at all."""
+        return Embeddings(
+            torch.empty(0, *self.batches.shape), [], str(self.sampling), self.weights, [], [], []
+        )
+
+    def naming(self, subject_level: int | None = None) -> Naming:
         return Naming(subject_level=subject_level, prefer=self.config.split.dataset)
 
     def _open(self, groups: list[list[Any]], inputs: Inputs) -> tuple[list[_Part], Inputs | None]:
@@ -234,7 +275,9 @@ class Recognizer:
             raise InputError(f"{name} is damaged: its embeddings are not finite, or have the wrong shape")
         return _Part(saved, [origin] * len(saved.labels), None)
 
-    def _embed_each_once(self, inputs: Inputs, skipped: list[str], has_others: bool = False) -> _Part:
+    def _embed_each_once(
+        self, inputs: Inputs, skipped: list[str], has_others: bool = False, **options: Any
+    ) -> _Part:
         """Embed `inputs` without repeats. A bad walk is skipped, unless it is the only input."""
 
         def skip(problem: str) -> None:
@@ -243,20 +286,34 @@ class Recognizer:
 
         items: dict[Hashable, Item] = {}
         for item in inputs.items:
+            if item.filmed and item.filmed.unsure and item.label.subject:
+                inputs.notes.append(
+                    f"{item.label.path} gets no name, as its video shows several people; see --walks"
+                )
+                item = item._replace(label=item.label._replace(subject=""))
             first = items.setdefault(item.identity, item)
             if absolute(Path(first.label.path)) != absolute(Path(item.label.path)):
                 inputs.notes.append(f"Left out {item.label.path}, a link to {first.label.path}")
         several = has_others or len(inputs.items) + len(inputs.skipped) > 1
-        return self._embed(inputs, list(items.values()), skip if several else _refuse)
+        return self._embed(inputs, list(items.values()), skip if several else _refuse, **options)
 
-    def _embed(self, inputs: Inputs, items: list[Item], on_error: Callable[[str], None]) -> _Part:
+    def _embed(
+        self,
+        inputs: Inputs | None,
+        items: list[Item],
+        on_error: Callable[[str], None],
+        is_new: Callable[[Label, str], bool] = lambda *_: True,
+    ) -> _Part:
         """Read and embed `items`, a few hundred at a time. `on_error` is told why a walk gets no row."""
-        for problem in inputs.skipped:
+        for problem in inputs.skipped if inputs else ():
             on_error(problem)
         values, kept = torch.empty(len(items), *self.batches.shape), list[Item]()
-        frames, lost = list[int](), list[Drop]()
+        frames, digests, lost = list[int](), list[str](), list[Drop]()
         with counting("Embedding", len(items)) as advance, closing(_read(items, on_error)) as windows:
-            for window in windows:
+            for read in windows:
+                marked = [(pair, _digest(pair[1])) for pair in read]
+                new = [(pair, digest) for pair, digest in marked if is_new(pair[0].label, digest)]
+                window, digests = [pair for pair, _ in new], digests + [digest for _, digest in new]
                 embedded = self.batches([Sequence(x.label, y.frames, y.numbers) for x, y in window], advance)
                 if not embedded.isfinite().all():
                     raise InputError("the model gives embeddings that are not finite")
@@ -266,11 +323,13 @@ class Recognizer:
                     frames.append(len(reading.frames))
                     files = [drop for drop in reading.drops if drop.what != "frame"]
                     lost += [drop._replace(path=f"{item.label.path}/{drop.path}") for drop in files]
-        for line in inputs.notes + describe_drops(lost):
+        for line in inputs.notes + describe_drops(lost) if inputs else ():
             self.warn(line.strip())
         labels = [item.label for item in kept]
-        embeddings = Embeddings(values[: len(kept)], labels, str(self.sampling), self.weights, frames)
-        return _Part(embeddings, [item.origin for item in kept], self._trained_on(kept))
+        embeddings = Embeddings(
+            values[: len(kept)], labels, str(self.sampling), self.weights, frames, None, digests
+        )
+        return _Part(embeddings, [item.origin for item in kept], self._trained_on(kept), [*kept])
 
     def _trained_on(self, items: list[Item]) -> list[bool] | None:
         """Whether the weights were trained on each item's subject. None if the run does not record that."""
@@ -296,7 +355,7 @@ class Recognizer:
                 "If they are the same people, add --merge-people."
             )
         if len(parts) == 1:
-            embeddings, _, flags = parts[0]
+            embeddings, _, flags, _ = parts[0]
             trained_on = None if flags is None else people(compress(apart, flags))
             return embeddings._replace(labels=apart, trained_on=trained_on)
         sets, period = [part.embeddings for part in parts], self.config.model.period
@@ -317,6 +376,18 @@ class Recognizer:
 
 def _refuse(problem: str) -> NoReturn:
     raise InputError(problem)
+
+
+def _digest(reading: Reading) -> str:
+    return hashlib.sha256(reading.frames.tobytes()).hexdigest()[:24]
+
+
+def _mirrored(item: Item) -> Item:
+    def read() -> Reading:
+        reading = item.read()
+        return reading._replace(frames=reading.frames[:, :, ::-1])
+
+    return item._replace(read=read)
 
 
 def _read(
@@ -348,6 +419,6 @@ def _is_saved(given: Any) -> bool:
     return isinstance(given, Embeddings) or (is_path(given) and holds_embeddings(Path(given)))
 
 
-def _as_list(given: Any) -> list[Any]:
+def as_list(given: Any) -> list[Any]:
     single = is_path(given) or isinstance(given, Sequence | Embeddings) or getattr(given, "ndim", 4) < 4
     return [given] if single else list(given)

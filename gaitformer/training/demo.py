@@ -1,15 +1,19 @@
-"""The demo: renders synthetic walkers, trains a small model, and scores it on people it has not seen."""
+"""The demo: trains a small model on synthetic walkers, scores it, and names a walker in a rendered video."""
 
 import shlex
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+
+import numpy as np
 
 from gaitformer.config.files import load_config
 from gaitformer.config.split import subject_numbers
 from gaitformer.console import console, track
 from gaitformer.data.partitions import choose_split, select
 from gaitformer.data.sampling import Sampling
+from gaitformer.data.sequence import MARGIN, Sequence
 from gaitformer.data.source import load_sequences, open_dataset
 from gaitformer.data.walkers import write_walkers
 from gaitformer.devices import pick_device
@@ -18,17 +22,20 @@ from gaitformer.evaluation.protocols import protocol_of
 from gaitformer.evaluation.report import Report, format_score
 from gaitformer.evaluation.scoring import apply_protocol
 from gaitformer.inference.embedding import BatchEmbedder
+from gaitformer.inference.gallery import enroll
+from gaitformer.inference.recognizer import load
 from gaitformer.outputs import PathLike
 from gaitformer.run_folder import check_unused
 from gaitformer.training.api import train
 from gaitformer.training.starting import initial_model
+from gaitformer.video.rendering import film_walk
 
 
 def demo(out: PathLike | None = None, steps: int | None = None, device: str = "auto") -> Report:
     """Train and score a small fused model on synthetic walkers. This is `gaitformer demo`.
 
     Args:
-        out: A folder for the run and its walkers. By default a new runs/demo-N.
+        out: A folder for the run, its walkers, their gallery and the video. By default a new runs/demo-N.
         steps: Training steps, in place of the `demo` preset's.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
 
@@ -61,4 +68,23 @@ def demo(out: PathLike | None = None, steps: int | None = None, device: str = "a
         scores = "  ".join(f"{name} {format_score(value):>5}" for name, value in report.rank1.items())
         lines.append(f"  {label:<16} {scores}")
     command = shlex.join(["gaitformer", "eval", str(out), "--data", str(data), "--fused"])
-    return replace(after, text="\n\n".join([after.text, "\n".join(lines), f"Next: {command}"]))
+    parts = [after.text, "\n".join(lines), f"Next: {command}", _name_a_walker(out, unseen, device)]
+    return replace(after, text="\n\n".join(parts))
+
+
+def _name_a_walker(run: Path, unseen: list[Sequence], device: str) -> str:
+    """Enroll one walk of each unseen person, film another of the first of them, and identify the video."""
+    if not find_spec("av"):
+        return 'To see it name a walker in a video too, install the video extra: pip install ".[video]"'
+    model, gallery, video = load(run, fused=True, device=device), run / "people.npz", run / "visitor.mp4"
+    side_views = [x for x in unseen if x.label.view == "090"]
+    people = enroll(model, [x for x in side_views if x.label.condition == "nm-01"], gallery=gallery).people
+    visitor = next(x for x in side_views if x.label.condition == "nm-05")
+    film_walk(video, visitor.frames[..., MARGIN:-MARGIN], np.random.default_rng(0))
+    answer = model.identify(video, gallery).answers[0]
+    command = shlex.join(["gaitformer", "identify", str(run), str(video), "--gallery", str(gallery)])
+    return (
+        f"Enrolled the {len(people)} unseen people, and rendered a video of {visitor.label.subject}.\n"
+        f"  {command}\n"
+        f"The walker from {answer.start:.2f} s to {answer.end:.2f} s is named {answer.ranking[0].subject}."
+    )

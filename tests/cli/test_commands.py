@@ -148,8 +148,9 @@ def test_the_demo_learns_and_its_next_command_works(tmp_path, monkeypatch, capsy
     output = capsys.readouterr().out
     before, after = map(float, re.findall(r"(?:before|after) training +NM +([\d.]+)", output))
     assert "Synthetic rank-1" in output and after > before + 15
+    assert "rendered a video of 049" in output and output.endswith(" is named 049.\n")
 
-    assert gaitformer(*shlex.split(output.partition("Next: gaitformer ")[2])) == 0
+    assert gaitformer(*shlex.split(output.partition("Next: gaitformer ")[2].splitlines()[0])) == 0
     assert re.search(rf"^NM .* {after}$", capsys.readouterr().out, re.MULTILINE)
     assert (tmp_path / "runs/demo-2/model.safetensors").is_file()
 
@@ -180,7 +181,7 @@ def test_every_help_has_an_example_that_parses():
         return [parser, *(x for child in nested for x in parsers(child))]
 
     top = build_parser()
-    assert len(parsers(top)) == 19
+    assert len(parsers(top)) == 23
     for parser in parsers(top):
         examples = re.findall(
             r"^  gaitformer (.+)$", parser.format_help().partition("example:")[2], re.MULTILINE

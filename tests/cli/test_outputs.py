@@ -174,6 +174,10 @@ def test_a_mistyped_option_or_path_fails_before_the_slow_import_of_torch(run, ti
             f"identify RUN people --gallery {x}"
             for x in ("missing", "people --calibration missing", "people --far 1")
         ),
+        "enroll RUN missing --gallery g.npz",
+        "inspect missing --out x.html",
+        "compare missing",
+        "segment missing.mp4 --out new",
         "export missing x.onnx",
         "ablate blocks --config casiab --data missing --out new",
         "complexity missing",

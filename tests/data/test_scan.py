@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from gaitformer import load, read_sequence
-from gaitformer.data.prepare import prepare
 from gaitformer.data.source import open_dataset
 from gaitformer.data.store import Store
 from gaitformer.errors import InputError
+from gaitformer.preparation import prepare
 from tests.datasets import (
     as_images,
     encode,

@@ -16,11 +16,13 @@ from gaitformer.data import store
 from gaitformer.data.folders import Archives
 from gaitformer.data.labels import Naming
 from gaitformer.data.partitions import Partition, choose_split, subject_ids, subjects_of
-from gaitformer.data.reading import Reading
+from gaitformer.data.reading import Method, Reading
 from gaitformer.data.sequence import SIZE, Drop, Label, people
 from gaitformer.data.source import Source, default_workers, describe_drops, in_order
 from gaitformer.errors import InputError
 from gaitformer.outputs import LOCK, PathLike, csv_bytes, lock_folder, write_atomically
+from gaitformer.video.inputs import Videos, Walks
+from gaitformer.video.segmenters import Choice
 
 _COMMIT_SECONDS = 2
 
@@ -126,13 +128,15 @@ def prepare(
     align: bool = False,
     clean: bool = True,
     workers: int | None = None,
+    walks: Walks = None,
+    segmenter: Choice = "background",
 ) -> Path:
     """Align a data set into a store, which `train` and `evaluate` open at once. This is `gaitformer prepare`.
 
     Calling it again continues an unfinished store, and leaves a finished one as it is.
 
     Args:
-        source: A folder, or a zip or tar archive, of silhouettes. It is only read.
+        source: A folder, or a zip or tar archive, of silhouettes or videos. It is only read.
         dest: A new or empty folder for the store.
         dataset: The data set's name. By default it is recognised from the folder names.
         subject_level: How deep the subjects' folders lie in `source`: 1 for its entries, 2 for theirs.
@@ -141,6 +145,8 @@ def prepare(
         align: Also align frames that look aligned already.
         clean: Remove specks, borders and other blobs. Public benchmarks are never cleaned.
         workers: The number of threads. By default one for each core, up to 8.
+        walks: Of each video with several people, the numbers of the walks meant, as in {video: [1, 3]}.
+        segmenter: As in `segment`.
 
     Returns:
         The store's path.
@@ -150,8 +156,10 @@ def prepare(
     """
     source, dest, started = Path(source), Path(dest), time.monotonic()
     config = SplitConfig(dataset, partition=str(partition or ""), test_share=test_share, seed=seed)
+    videos = Videos(segmenter, walks)
     with _destination(source, dest), Archives(scratch=dest) as archives:
-        found = Source(source, Naming(dataset, subject_level), archives, align, clean)
+        found = Source(source, Naming(dataset, subject_level), archives, Method(align, clean), videos)
+        videos.check(ask=True)
         console.print(found.describe())
         has_split = partition or not found.dataset.needs_partition
         split = choose_split(found.dataset, found.labels, config, None) if has_split else None

@@ -1,0 +1,1 @@
+"""The page of `gaitformer inspect`: what is wrong with walks, which probes fail, and pictures of both."""

@@ -1,0 +1,1 @@
+"""From footage to walks: decoding, segmenters, and following each person through the picture."""
