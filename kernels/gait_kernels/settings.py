@@ -41,7 +41,7 @@ DEFAULTS = {
     "horizontal_pool": Setting(1024, 4),
     "stem": Setting(2048, 4),
     "stem_backward": Setting(2048, 4),
-    "tokens": Setting(2048, 4),
+    "tokens": Setting(1024, 4),
     "arcface": Setting(2048, 4),
 }
 # The interpreter's time goes by the number of tiles, so there these families take tiles so many times larger.

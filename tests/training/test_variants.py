@@ -63,7 +63,12 @@ def test_the_fused_loss_and_gradients_are_the_reference_s(name, sequences):
 
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("gaitset", "_pool_bands"), ("gaitpart", "_pool_bands"), ("gaitgl-tpa", "_attend_streams")],
+    [
+        ("gaitset", "_pool_bands"),
+        ("gaitpart", "_pool_bands"),
+        ("gaitgl-tpa", "_attend_streams"),
+        ("deepgaitv2", "_stem_backward"),
+    ],
 )
 def test_and_so_in_triton(name, kernel, sequences, interpreter, triton_device):
     results, config = [], variant_config(name, batch__frames=3, model__blocks=1)

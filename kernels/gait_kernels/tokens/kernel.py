@@ -86,7 +86,7 @@ def _add_norm(
         if stream == 0:
             x = (x + _load_biased(lateral, lateral_bias, 0, count, r, c, C)) * 0.5
     centred = tl.where((c < C)[None, :], x - tl.sum(x, axis=1)[:, None] / C, 0.0)
-    inverse_std = 1 / tl.sqrt_rn(tl.sum(centred * centred, axis=1) / C + _EPS)
+    inverse_std = tl.rsqrt(tl.sum(centred * centred, axis=1) / C + _EPS)
     rows = stream * count + r
     store_rows(total, rows, inside, c, C, x)
     store_rows(normed, rows, inside, c, C, centred * inverse_std[:, None])
