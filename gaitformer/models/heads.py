@@ -82,9 +82,11 @@ class UnitHead(NeckHead):
     """
 
     def forward(self, tokens: Tensor) -> Tensor:
-        raw = super().forward(tokens)
         if self.training:
-            return raw
+            return super().forward(tokens)
+        # The norm takes away a large offset, which would leave 16-bit rounding errors standing out.
+        with torch.autocast(tokens.device.type, enabled=False):
+            raw = super().forward(tokens.to(self.projection.dtype))
         norm: Any = self.norm
         shape = (len(self.projection), 1, -1)
         scale = (norm.weight * (norm.running_var + norm.eps).rsqrt()).view(shape)

@@ -87,3 +87,5 @@ def test_the_unit_head_trains_as_the_neck_and_retrieves_with_its_norm():
     assert torch.equal(unit(tokens), neck(tokens))
     expected = F.normalize(neck.eval().class_features(neck(tokens)), dim=2)
     torch.testing.assert_close(unit.eval()(tokens)[:, :, 0], expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(unit(tokens)[:, :, 0], expected)
