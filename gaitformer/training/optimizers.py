@@ -29,7 +29,7 @@ def adamw(model: nn.Module, lr: float, weight_decay: float = 0.5) -> torch.optim
 
 
 def _decay_groups(model: nn.Module, without: Collection[Tensor] = frozenset()) -> list[dict[str, Any]]:
-    decayed, others = [], []
+    decayed, others = list[Tensor](), list[Tensor]()
     for name, parameter in model.named_parameters():
         if parameter not in without:
             (decayed if parameter.ndim > 1 and not name.endswith("_token") else others).append(parameter)

@@ -63,7 +63,7 @@ class Statistics(NamedTuple):
 
     mean: Tensor
     variance: Tensor
-    count: Tensor
+    values: Tensor  # how many they were taken over
     eps: float
     shared: bool  # whether the batch is that of all processes
 
@@ -95,8 +95,8 @@ def statistics_of(maps: Tensor, norm: Any) -> Statistics:
 
 
 def normalized(maps: Tensor, weight: Tensor, bias: Tensor, statistics: Statistics) -> Tensor:
-    vectors = (x.to(_wide(maps)) for x in (statistics.mean, statistics.variance, weight, bias))
-    return F.batch_norm(maps, *vectors, eps=statistics.eps)
+    mean, variance, weight, bias = (x.to(_wide(maps)) for x in (*statistics[:2], weight, bias))
+    return F.batch_norm(maps, mean, variance, weight, bias, eps=statistics.eps)
 
 
 def norm_backward(
@@ -121,7 +121,7 @@ def norm_backward(
 
     # Both terms take the factor as it is rounded, so that they still cancel over the batch.
     factor = (weight * inverse_std).to(maps.dtype)
-    d_weight, d_bias = -factor * totals / statistics.count
+    d_weight, d_bias = -factor * totals / statistics.values
     through_statistics = normalized(maps, d_weight, d_bias, statistics)
     return through_statistics, factor.view(-1, *[1] * (maps.ndim - 2)), own.to(weight.dtype)
 
@@ -145,7 +145,7 @@ def _moments(maps: Tensor) -> Tensor:
     moments = maps.new_zeros(3, maps.shape[1], dtype=torch.float64)
     for block in _blocks(_rows(maps)):
         unused = block.new_zeros(2, block.shape[1], dtype=_wide(maps))  # they set the results' dtype
-        statistics = torch.batch_norm_update_stats(block, *unused, 0.0)
+        statistics = torch.batch_norm_update_stats(block, unused[0], unused[1], 0.0)
         mean, variance = (x.view(-1, maps.shape[1]).double() for x in statistics)
         moments[0] += len(block) * len(mean)
         moments[1] += len(block) * mean.sum(dim=0)
