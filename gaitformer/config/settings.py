@@ -130,7 +130,8 @@ def _bind(outline: Config, name: str, value: Any, quiet: bool) -> _Given:
 
 
 def unknown_setting(name: str) -> UnknownSetting:
-    known = _all_spellings()
+    is_near_own = "." not in name and get_close_matches(name, own_settings(), cutoff=0.8)
+    known = list(own_settings()) if is_near_own else _all_spellings()  # listing the parts imports torch
     close = [x for x in known if x.endswith(f".{name}")] or get_close_matches(name, known, n=1)
     hint = f"did you mean {min(close, key=len)!r}?" if close else "`gaitformer train --help` lists them all."
     if adds := getattr(SECTIONS.get(name.partition(".")[0]), "ADDS", None):
