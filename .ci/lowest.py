@@ -6,7 +6,10 @@ from pathlib import Path
 settings = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
 project = settings["project"]
 extras = [
-    line for name, lines in project["optional-dependencies"].items() if name != "lint" for line in lines
+    line
+    for name, lines in project["optional-dependencies"].items()
+    if name not in ("lint", "peers")
+    for line in lines
 ]
 for requirement in [*settings["build-system"]["requires"], *project["dependencies"], *extras]:
     if requirement.startswith(f"{project['name']}["):

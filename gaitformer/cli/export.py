@@ -19,14 +19,16 @@ from gaitformer.run_folder import check_run
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
     parser.add_argument("file", type=Path, metavar="FILE.onnx")
+    options.add_precision(parser, "int8 quantises the convolutions, and 16 bits halve the file")
 
 
 def run(args: Namespace) -> None:
     check_run(args.run)
     model = gaitformer.load(args.run, device="cpu")
-    error = model.export(args.file)
+    error = model.export(args.file, args.precision)
     console.print(
-        f"Wrote {args.file} ({args.file.stat().st_size / 1e6:.1f} MB). In onnxruntime it agrees with PyTorch "
-        f"at several batch sizes and lengths (relative error {error:.1e}).\n"
+        f"Wrote {args.file} ({args.file.stat().st_size / 1e6:.1f} MB, {args.precision}). "
+        "In onnxruntime it agrees with PyTorch at several batch sizes and lengths "
+        f"(relative error {error:.1e}).\n"
         f"Sample as this run does: {model.sampling}."
     )

@@ -124,14 +124,17 @@ def add_run(parser: ArgumentParser) -> None:
 def add_embedding(parser: ArgumentParser) -> None:
     parser.add_argument("--all-frames", action="store_true", help="use every frame of a walk, not a sample")
     parser.add_argument(
-        "--batch-size", type=positive, metavar="N", help="sequences in a batch (default: 64, or 4 on a CPU)"
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help="sequences in a batch (default: 64, or 4-32 on a CPU)",
     )
-    parser.add_argument(
-        "--precision",
-        choices=["fp32", "bf16", "fp16"],
-        default="fp32",
-        help="what the network computes in; 16 bits are less exact, and are checked first (default: fp32)",
-    )
+    add_precision(parser, "what the network computes in; int8 is the fastest on a CPU")
+
+
+def add_precision(parser: ArgumentParser, about: str) -> None:
+    about += ". All but fp32, the default, are less exact, and are checked first"
+    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16", "int8"], default="fp32", help=about)
 
 
 def add_dataset(parser: ArgumentParser) -> None:

@@ -21,6 +21,11 @@ _BLOCK = 2**20  # distances that are binned at a time
 Cameras = Sequence[object] | None
 
 
+def all_finite(embeddings: Tensor) -> bool:
+    """A few rows at a time: `isfinite` needs nearly twice the memory of what it checks."""
+    return all(chunk.isfinite().all() for chunk in embeddings.split(1024))
+
+
 def part_distances(probes: Tensor, gallery: Tensor) -> Tensor:
     """[A, parts, dim], [B, parts, dim] -> [A, B]: the mean over parts of Euclidean distances, in fp64."""
     total = probes.new_zeros(len(probes), len(gallery), dtype=torch.float64)
@@ -67,7 +72,7 @@ class Comparisons:
     """
 
     def __init__(self, embeddings: Tensor, labels: list[Label], device: torch.device) -> None:
-        if not all(chunk.isfinite().all() for chunk in embeddings.split(4096)):
+        if not all_finite(embeddings):
             raise InputError("some embeddings are not finite, so they cannot be ranked")
         self.embeddings, self.labels, self.device = embeddings, labels, device
         self._subjects = subject_indices(labels, device)

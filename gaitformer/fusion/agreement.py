@@ -31,7 +31,7 @@ from gaitformer.models.temporal.tpa import TPA
 # The paths round at different places, so on a small tensor either may be the luckier one.
 _ERROR_RATIO = 4
 ERROR_FLOORS = {torch.float32: 1e-4, torch.float16: 2**-9, torch.bfloat16: 2**-6}
-MAX_ERRORS = {"fp32": 1e-3, "fp16": 2**-7, "bf16": 2**-4}  # relative to the embeddings in fp32
+MAX_ERRORS = {"fp32": 1e-3, "fp16": 2**-7, "bf16": 2**-4, "int8": 2**-5}  # of the embeddings in fp32
 
 _REFERENCES = SimpleNamespace(
     stem_activate=stem_activate,

@@ -22,7 +22,8 @@ from torch.nn.utils.parametrize import is_parametrized
 import gait_kernels
 from gait_kernels import Conv
 from gait_kernels.batch_norm.reference import BatchNorm, batch_norm
-from gait_kernels.folded import fold_layer
+from gait_kernels.folded import FoldedLayer, fold_layer
+from gait_kernels.int8 import Grid
 from gait_kernels.max_pool import reference as pooling
 from gaitformer.fusion.layers import forward_of, remembered
 from gaitformer.models.layers import check_bands, compute_dtype
@@ -129,7 +130,7 @@ class Chain:
         is_saved = self.pool == 1 and (self.shortcut or not gait_kernels.uses_triton(maps.device))
         if self.may_change and is_saved and maps.requires_grad:
             maps = maps.clone()
-        if self.is_lone_norm or (maps.ndim == 5 and not gait_kernels.uses_triton(maps.device)):
+        if self.is_lone_norm or (maps.ndim == 5 and not (self.conv or gait_kernels.uses_triton(maps.device))):
             return maps  # PyTorch chose the layout
         return maps.contiguous(memory_format=_layout(maps, self.channels_last))
 
@@ -141,7 +142,7 @@ class Chain:
 
     def compute(self, operations: Any = gait_kernels) -> tuple[Tensor, Tensor]:
         """The result before `next_conv`, and after it. `operations` may hold the references instead."""
-        if not (self.norm or self.bands):
+        if not (self.norm or self.bands or _grid(self.conv)):
             maps = nn.Conv2d.forward(self.conv, self.source) if self.conv else self._norm_input()
             return maps, maps
         for watcher in watchers:
@@ -168,11 +169,19 @@ class Chain:
     def _norm_input(self) -> Tensor:
         return self.stem.apply(self.source) if self.stem else self.source
 
+    def onto(self, grid: Grid) -> Tensor:
+        """The result for an int8 convolution to read. Another one hands it over in integers."""
+        direct = _grid(self.conv) and not self.shortcut and self.pool < 3 and grid.saturates(self.slope)
+        return self.layer().onto(grid, self.source, self.pool == 2) if direct else self.run()
+
+    def layer(self) -> FoldedLayer:
+        """`conv`, with the norm folded into it."""
+        conv, norm, size, dtype = self.conv, self.norm, self.source.shape[2:], self.dtype
+        key = None if norm is None else norm.module, dtype, self.source.device, *size[-2:]
+        return remembered(conv, key, lambda: fold_layer(_as_conv(conv), norm, size, dtype, _grid(conv)))
+
     def _folded(self, slope: float) -> Tensor:
-        maps, conv, norm = self.source.to(self.dtype), self.conv, self.norm
-        assert norm is not None
-        key = norm.module, maps.dtype, maps.device, *maps.shape[2:]
-        layer = remembered(conv, key, lambda: fold_layer(conv, norm, maps.shape[2:], maps.dtype))
+        maps, layer = self.source if _grid(self.conv) else self.source.to(self.dtype), self.layer()
         if self.shortcut:
             return layer.add_activate(maps, self.shortcut.run(), slope)
         if self.slope is None:
@@ -212,6 +221,11 @@ def _as_conv(layer: Any) -> Conv:
     return Conv(layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
+def _grid(layer: Any) -> Grid | None:
+    """What the layer's input is rounded to, if it is to compute in int8."""
+    return None if layer is None else layer.__dict__.get("int8_grid")
+
+
 def _wants_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
@@ -234,6 +248,8 @@ def _convolve(chain: Chain, layer: Any) -> Chain | None:
     if weight.ndim != len(shape) or weight.shape[1] * conv.groups != shape[1]:
         return None
     layout = chain.channels_last or _is_channels_last(weight)
+    if grid := _grid(layer):
+        return Chain(chain.onto(grid), layout, layer)
     if weight.ndim == 4 and not _wants_gradient(*chain.tensors(), weight, conv.bias):
         return Chain(chain.run(), layout, layer)
     if not (chain.norm or chain.conv or chain.stem):
@@ -266,7 +282,9 @@ def _normalize(chain: Chain, module: Any) -> Chain | None:
         if not gait_kernels.is_stem(chain.source, conv):
             return replace(_finished(chain), norm=Norm(module))
         chain = Chain(chain.source.to(chain.dtype), chain.channels_last, stem=conv)
-    return replace(_finished(chain) if chain.norm else chain, norm=Norm(module))
+    if chain.norm or chain.slope is not None:
+        chain = Chain(chain.value(), chain.channels_last)  # a norm alone keeps its input's layout
+    return replace(chain, norm=Norm(module))
 
 
 def add(chain: Chain, other: Chain, channels_last: bool) -> Chain | None:
@@ -280,7 +298,7 @@ def add(chain: Chain, other: Chain, channels_last: bool) -> Chain | None:
 
 
 def activate(chain: Chain, slope: float, may_change: bool = False) -> Chain | None:
-    fits = chain.norm and chain.slope is None and slope >= 0
+    fits = (chain.norm or _grid(chain.conv)) and chain.slope is None and slope >= 0
     return replace(chain, slope=slope, may_change=may_change) if fits else None
 
 

@@ -39,6 +39,8 @@ class Embedder:
     def __init__(self, model: GaitModel, dtype: torch.dtype = torch.float32) -> None:
         self.model = fold(model) if is_fused(model) else frozen_copy(model)
         self.device, self.dtype = model.device, dtype
+        if self.model.chunk_elements < model.chunk_elements and dtype.itemsize == 2:
+            self.model.chunk_elements *= 2  # the cache holds twice as many
         self.uses_graphs = is_fused(model) and graphs.has_graphs(self.device)
         self._graphs: OrderedDict[Any, Graph | None] = OrderedDict()
 

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from gait_kernels import describe_backend
+from gait_kernels.winograd import Winograd
+from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.devices import describe_device
 from gaitformer.fusion.chain import Chain, watchers
 from gaitformer.fusion.layers import restoring
@@ -57,11 +59,18 @@ def left_alone(model: GaitModel) -> list[str]:
     return [f"{name} is {fate}." for name, fate in fates if fate.startswith("left")]
 
 
-def describe_path(model: GaitModel, precision: str) -> str:
+def count_winograd(folded: GaitModel) -> int:
+    """How many convolutions of a model that `fold` has made run by Winograd's algorithm."""
+    with torch.no_grad():
+        chains = chains_run(folded, torch.zeros(1, 9, FRAME_HEIGHT, FRAME_WIDTH))
+    return len({chain.conv for chain in chains if chain.conv and isinstance(chain.layer().on_cpu, Winograd)})
+
+
+def describe_path(model: GaitModel, precision: str, detail: str = "") -> str:
     """The line that every command prints before it computes."""
     path = "reference, plain PyTorch"
     if has_fused_operations(model):
         path = f"fused, {describe_backend(model.device)}"
     elif is_fused(model):
         path = f"plain PyTorch, since no fused operation applies to {model.description}"
-    return f"Path: {path}. Device: {describe_device(model.device)}, {precision}."
+    return f"Path: {path}{detail and '; '}{detail}. Device: {describe_device(model.device)}, {precision}."

@@ -18,7 +18,8 @@ from gaitformer.models.temporal.tpa import TPA as PlainTPA
 Module = TypeVar("Module", bound=nn.Module)
 
 _BANDS, _SEQUENCE, _IDENTITY = Bands.forward, nn.Sequential.forward, nn.Identity.forward
-_CACHED_ELEMENTS = 2**21  # chunks of this size stay in a CPU's cache
+_CACHED_ELEMENTS = 2**22  # chunks of this size stay in a CPU's cache
+_LARGEST_KEPT_BYTES = 2**25 - 2**16
 
 
 def fuse(module: Module, verbose: bool = False) -> Module:
@@ -109,6 +110,9 @@ def fold(module: Module) -> Module:
     Example:
         embeddings = gaitformer.fold(model)(frames)  # [N, T, 64, 44] -> [N, P, D]
     """
+    # Once glibc has freed a block of this size, it keeps up to twice that for the next chunk. Until then
+    # it hands each chunk's memory back to the system, which must clear every page again.
+    torch.empty(_LARGEST_KEPT_BYTES, dtype=torch.uint8, device="cpu")
     copy = fuse(frozen_copy(module))
     for layer in copy.modules():
         layer.__dict__["_derived"] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -12,14 +13,30 @@ from gaitformer import distributed
 from gaitformer.data.sampling import Clips, Sampling, model_input, stack_clips
 from gaitformer.data.sequence import Sequence
 from gaitformer.data.source import in_order
-from gaitformer.devices import DTYPES, full_precision
+from gaitformer.devices import DTYPES, cpu_has_bf16, full_precision
+from gaitformer.errors import InputError
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close
 from gaitformer.fusion.embedder import Embedder
-from gaitformer.fusion.transform import is_fused
+from gaitformer.fusion.report import count_winograd, describe_path, has_fused_operations
+from gaitformer.fusion.transform import frozen_copy, is_fused
+from gaitformer.inference.int8 import Int8Embedder
 from gaitformer.models.model import GaitModel
 
 _GPU_LOADERS = 2
 _BATCH_FRAMES = 8192  # padding included; a longer sequence goes alone
+
+
+def check_precision(precision: str) -> None:
+    if precision not in MAX_ERRORS:
+        raise InputError(f"precision must be one of {', '.join(MAX_ERRORS)}, got {precision!r}")
+
+
+def device_for(device: str | torch.device, precision: str) -> str:
+    """The name of the device to embed on. For int8, `auto` is the CPU."""
+    check_precision(precision)
+    if precision == "int8" and str(device) not in ("auto", "cpu"):
+        raise InputError(f"int8 runs on a CPU, not on {device}. On a GPU, use --precision bf16 or fp16")
+    return "cpu" if precision == "int8" else str(device)
 
 
 def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
@@ -33,20 +50,42 @@ def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
     return batches
 
 
+def _cpu_batch(model: GaitModel) -> int:
+    """A small model needs more clips to outweigh Python's time. Only a folded one keeps them in the cache."""
+    return min(32, max(6, 2**19 // model.largest_map)) if is_fused(model) and model.reach == 0 else 4
+
+
 class BatchEmbedder:
     """Embeds lists of sequences with one model, sampling and precision.
 
-    With Triton kernels or in 16 bits, the first batch is checked against PyTorch's operations in fp32.
+    With Triton kernels or in less than fp32, the first batch is checked against PyTorch's operations in fp32.
     """
 
     def __init__(
         self, model: GaitModel, sampling: Sampling, batch_size: int | None = None, precision: str = "fp32"
     ) -> None:
-        self.embedder, self.sampling, self.precision = Embedder(model, DTYPES[precision]), sampling, precision
-        self.shape = model.retrieval_shape
+        self.embedder = Int8Embedder(model) if precision == "int8" else Embedder(model, DTYPES[precision])
+        self.sampling, self.precision, self.shape = sampling, precision, model.retrieval_shape
         self._on_gpu = model.device.type == "cuda"
-        self._batch_size = batch_size or (64 if self._on_gpu else 4)
+        self._batch_size = batch_size or (64 if self._on_gpu else _cpu_batch(model))
         self._unchecked = (is_fused(model) and uses_triton(model.device)) or precision != "fp32"
+        self._exact = frozen_copy(model) if precision == "int8" else self.embedder.model
+
+    @cached_property
+    def path(self) -> str:
+        """The line that says what computes the embeddings."""
+        return describe_path(self.embedder.model, self.precision, "" if self._on_gpu else self._cpu_method())
+
+    def _cpu_method(self) -> str:
+        model = self.embedder.model
+        if isinstance(self.embedder, Int8Embedder):
+            return self.embedder.description
+        if self.precision == "bf16" and not cpu_has_bf16():
+            return "bf16 is emulated on this processor, and slower than fp32"
+        if self.precision != "fp32" or not has_fused_operations(model) or uses_triton(model.device):
+            return ""
+        count = count_winograd(model)
+        return f"{count} convolutions by Winograd's algorithm" if count else "direct convolutions"
 
     def __call__(
         self, sequences: list[Sequence], advance: Callable[[int], None] | None = None, shared: bool = False
@@ -95,12 +134,13 @@ class BatchEmbedder:
 
     def _check(self, clips: Clips, got: Tensor) -> None:
         with without_triton():
-            expected = _embed(Embedder(self.embedder.model), clips)
+            expected = _embed(Embedder(self._exact), clips)
         if expected.isfinite().all():
             what, advice = f"in {self.precision}, this model's embedding", "Run with --precision fp32"
             if self.precision == "fp32":
                 what, advice = "the Triton kernels' embedding", "Run without --fused"
-            check_close(what, got, expected, MAX_ERRORS[self.precision], advice)
+            limit = getattr(self.embedder, "limit", MAX_ERRORS[self.precision])
+            check_close(what, got, expected, limit, advice)
 
 
 def _embed(embedder: Embedder, clips: Clips) -> Tensor:

@@ -15,6 +15,7 @@ from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
 from gaitformer.evaluation.report import Report
 from gaitformer.evaluation.scoring import IF_NAMESAKES, Scoring, without_seen
+from gaitformer.inference.embedding import device_for
 from gaitformer.inference.recognizer import load
 from gaitformer.outputs import PathLike
 from gaitformer.runs import Run
@@ -61,7 +62,7 @@ def evaluate(
     """
     scoring = Scoring(**options)
     scoring.check_outputs(data, embeddings)
-    with distributed.join(str(device)) as where:
+    with distributed.join(device_for(device, precision)) as where:
         settings: dict[str, Any] = {
             "all_frames": all_frames,
             "batch_size": batch_size,

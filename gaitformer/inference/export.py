@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import onnx
@@ -15,9 +17,11 @@ from torch import Tensor
 from gait_kernels import without_triton
 from gaitformer.data.sampling import model_input
 from gaitformer.data.walkers import synthetic_walk
+from gaitformer.devices import DTYPES
 from gaitformer.errors import GaitFormerError
-from gaitformer.fusion.agreement import check_close
+from gaitformer.fusion.agreement import MAX_ERRORS, check_close
 from gaitformer.fusion.transform import fold, plain_copy
+from gaitformer.inference.int8 import error_limit, sample_clips
 from gaitformer.models.model import GaitModel
 from gaitformer.outputs import MODEL, check_outputs, write_output
 
@@ -26,26 +30,65 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 FORMAT_VERSION = "1"
 OPSET = 18
-TOLERANCE = 1e-4  # of each embedding, relative to its norm
+TOLERANCE = 1e-4  # in fp32: of each embedding, relative to its norm
 CHECKED_SHAPES = ((1, 1), (3, 2), (1, 30), (2, 47))
 INPUTS = ("frames", "frame_numbers")
 
 
-def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str]) -> float:
-    """Write the file only if onnxruntime agrees with plain PyTorch. Return the largest relative error."""
+def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str], precision: str = "fp32") -> float:
+    """Nothing is written unless onnxruntime agrees with the reference path. Gives the largest error."""
     check_outputs({MODEL: path})
     reference = plain_copy(model).cpu()
     graph = _trace(fold(reference))
-    onnx.helper.set_model_props(graph, metadata | {"format_version": FORMAT_VERSION})
+    tolerance = TOLERANCE if precision == "fp32" else MAX_ERRORS[precision]
+    if precision == "int8":
+        graph, tolerance = quantize(graph), error_limit(reference(*sample_clips()))
+    elif precision != "fp32":
+        _store_in_16_bits(graph.graph, precision)
+    onnx.helper.set_model_props(graph, metadata | {"format_version": FORMAT_VERSION, "precision": precision})
     content = graph.SerializeToString()
-    error = check(content, reference)
+    error = check(content, reference, tolerance)
     write_output(path, MODEL, content)
     return error
 
 
+def quantize(graph: Any) -> Any:
+    """The convolutions in int8, with the activations and pools between them, by onnxruntime's own tool.
+
+    The weights get 7 bits, since 8 can overflow on a processor without VNNI, and the file may run anywhere.
+    """
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    batches = iter([{name: x.numpy() for name, x in zip(INPUTS, sample_clips(), strict=True)}])
+    with TemporaryDirectory() as folder, quiet():
+        onnx.save(graph, source := Path(folder, "fp32.onnx"))
+        quantize_static(
+            source,
+            path := Path(folder, "int8.onnx"),
+            SimpleNamespace(get_next=lambda: next(batches, None)),
+            op_types_to_quantize=["Conv", "LeakyRelu", "Relu", "MaxPool"],
+            activation_type=QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,
+        )
+        return onnx.load(path)
+
+
+def _store_in_16_bits(body: Any, precision: str) -> None:
+    """Round the weights, and widen them in the graph: onnxruntime has no 16-bit convolution for x86."""
+    kinds = onnx.TensorProto
+    for tensor in body.initializer:
+        if tensor.data_type == kinds.FLOAT and len(tensor.dims) > 1:
+            rounded = torch.tensor(onnx.numpy_helper.to_array(tensor)).to(DTYPES[precision])
+            name, content = f"{tensor.name} in {precision}", rounded.view(torch.int16).numpy().tobytes()
+            body.node.insert(0, onnx.helper.make_node("Cast", [name], [tensor.name], to=kinds.FLOAT))
+            kind = kinds.BFLOAT16 if precision == "bf16" else kinds.FLOAT16
+            tensor.CopyFrom(onnx.helper.make_tensor(name, kind, rounded.shape, content, raw=True))
+
+
 def _trace(model: GaitModel) -> Any:
     sizes, named = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC), {0: "batch", 1: "length"}
-    with torch.no_grad(), without_triton(), _quiet():
+    with torch.no_grad(), without_triton(), quiet():
         model(*_clips(1, 3))  # what this derives from the weights becomes the file's constants
         try:
             program = torch.export.export(model, _clips(3, 40), dynamic_shapes=(sizes, sizes))
@@ -66,7 +109,7 @@ def _trace(model: GaitModel) -> Any:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the exporter's warnings about its own internals. `check` tells whether the export is right."""
     logging.disable(logging.WARNING)
     try:
@@ -91,7 +134,7 @@ def open_session(content: bytes) -> Any:
 
 
 @torch.no_grad()
-def check(content: bytes, reference: GaitModel) -> float:
+def check(content: bytes, reference: GaitModel, tolerance: float) -> float:
     onnx.checker.check_model(content)
     session, largest = open_session(content), 0.0
     for shape in CHECKED_SHAPES:
@@ -100,5 +143,5 @@ def check(content: bytes, reference: GaitModel) -> float:
         (got,) = session.run(None, {name: x.numpy() for name, x in zip(INPUTS, clips, strict=True)})
         what = f"in onnxruntime, the embedding of a {shape[1]}-frame clip"
         for own, truth in zip(torch.from_numpy(got).flatten(1), expected, strict=True):
-            largest = max(largest, check_close(what, own, truth, TOLERANCE, "No file was written"))
+            largest = max(largest, check_close(what, own, truth, tolerance, "No file was written"))
     return largest

@@ -26,7 +26,7 @@ MAX_STRANGER_PERCENT = 5
 
 RANKED_ONLY, MATCH, NO_MATCH = "ranked only", "match", "no match"
 _ROUNDING = 1e-5  # of an embedding's length: batches and paths move it by less, and other frames by far more
-_ROUNDING_16 = 0.05  # another precision moves it by less
+_ROUNDING_8 = 0.2  # another precision moves it by less
 _BLOCK = 2**20  # distances at a time
 
 
@@ -161,7 +161,7 @@ def rank_people(
                     verdict if threshold else RANKED_ONLY,
                     best.subject if verdict == MATCH else None,
                     ranking,
-                    best.distance <= size * (_ROUNDING_16 if path == best.nearest else _ROUNDING),
+                    best.distance <= size * (_ROUNDING_8 if path == best.nearest else _ROUNDING),
                 )
             )
     return answers

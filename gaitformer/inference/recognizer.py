@@ -21,12 +21,12 @@ from gaitformer.data.reading import Reading
 from gaitformer.data.sampling import Sampling
 from gaitformer.data.sequence import Drop, Label, Sequence, is_person, people, subject_id
 from gaitformer.data.source import default_workers, describe_drops, in_order
-from gaitformer.devices import DTYPES, pick_device
+from gaitformer.devices import pick_device
 from gaitformer.errors import InputError, needs_extra
+from gaitformer.evaluation.distances import all_finite
 from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings, write_embeddings
 from gaitformer.evaluation.report import write_results
-from gaitformer.fusion.report import describe_path
-from gaitformer.inference.embedding import BatchEmbedder
+from gaitformer.inference.embedding import BatchEmbedder, check_precision, device_for
 from gaitformer.inference.identify import (
     Identification,
     Origin,
@@ -68,17 +68,17 @@ def load(
         fused: Use the fused operations, which are faster and give the same result.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         all_frames: Embed every frame of a walk. By default frames are sampled, as the run's config says.
-        batch_size: Sequences in a batch. By default 64 on a GPU and 4 on a CPU.
-        precision: What the network computes in: "fp32", "bf16" or "fp16". The embeddings are always fp32.
+        batch_size: Sequences in a batch. By default 64 on a GPU, and 4 to 32 on a CPU.
+        precision: What the network computes in: "fp32", "bf16", "fp16" or "int8". int8 is fused, and runs on
+            the CPU. The embeddings are always fp32.
 
     Example:
         embeddings = gaitformer.load("runs/small", fused=True).embed("people/alice/walk1")  # [1, parts, dim]
     """
-    if precision not in DTYPES:
-        raise InputError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size must be at least 1, got {batch_size}")
-    where, saved = pick_device(str(device)), load_run(Path(run), fused)
+    where = pick_device(device_for(device, precision))
+    saved = load_run(Path(run), fused or precision == "int8")
     saved.model.to(where)
     sampling = Sampling(0, saved.config.model.period) if all_frames else Sampling.of(saved.config)
     return Recognizer(saved, sampling, batch_size, precision)
@@ -94,9 +94,13 @@ class Recognizer:
 
     def __init__(self, run: Run, sampling: Sampling, batch_size: int | None, precision: str) -> None:
         self.run, self.config, self.model, self.sampling = run, run.config, run.model, sampling
-        self.path = describe_path(run.model, precision)
         self.warn: Callable[[str], None] = lambda text: warnings.warn(printable(text), stacklevel=4)
         self.batches = BatchEmbedder(run.model, sampling, batch_size, precision)
+
+    @property
+    def path(self) -> str:
+        """The line that says which path, device and precision compute the embeddings."""
+        return self.batches.path
 
     @cached_property
     def weights(self) -> str:
@@ -232,12 +236,16 @@ class Recognizer:
             write_results(json, ANSWERS, self.origin._asdict() | found.to_json())
         return found
 
-    def export(self, path: PathLike) -> float:
-        """Write the model as an ONNX file, after checking it. Return the check's largest error."""
+    def export(self, path: PathLike, precision: str | None = None) -> float:
+        """Write the model as an ONNX file, after checking it. Return the check's largest error.
+
+        The file has `precision`, which by default is the one that the run was loaded with.
+        """
+        check_precision(precision := precision or self.batches.precision)
         with needs_extra("export"):
             from gaitformer.inference.export import export_onnx
 
-            return export_onnx(self.model, Path(path), self.origin._asdict())
+            return export_onnx(self.model, Path(path), self.origin._asdict(), precision)
 
     def embed_new(
         self, inputs: Inputs, is_new: Callable[[Label, str], bool], merge_people: bool
@@ -271,7 +279,7 @@ class Recognizer:
         else:
             name, saved, origin = str(given), read_embeddings(Path(given)), str(Path(given).resolve())
         check_origin(name, saved.weights, saved.sampling, self.origin, "embed it again with this run")
-        if saved.values.shape[1:] != self.batches.shape or not saved.values.isfinite().all():
+        if saved.values.shape[1:] != self.batches.shape or not all_finite(saved.values):
             raise InputError(f"{name} is damaged: its embeddings are not finite, or have the wrong shape")
         return _Part(saved, [origin] * len(saved.labels), None)
 

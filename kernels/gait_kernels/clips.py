@@ -33,6 +33,17 @@ def check_device(name: str, tensor: Tensor, frames: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but the frames are on {frames.device}")
 
 
+def known_true(condition: bool) -> bool:
+    """Whether a condition on sizes holds. While PyTorch traces: whether it holds for every size."""
+    if isinstance(condition, bool) and not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import (
+        statically_known_true,  # a quarter of start-up, for sympy
+    )
+
+    return statically_known_true(condition)
+
+
 def valid_steps(lengths: Tensor, steps: int) -> Tensor:
     """[N] -> [N, T], False on padding."""
     return torch.arange(steps, device=lengths.device) < lengths[:, None]

@@ -11,6 +11,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from gait_kernels.convolution import output_size
+from gait_kernels.packed import has_onednn
 
 _OPS = torch.ops.gait_kernels
 
@@ -108,3 +109,10 @@ def _arcface_backward(
     grad: torch.Size, features: torch.Size, _: Any, slopes: torch.Size, *__: Any, **___: Any
 ) -> int:
     return 4 * math.prod(features) * slopes[2]
+
+
+if has_onednn(torch.float32):
+
+    @register_flop_formula(torch.ops.mkldnn._convolution_pointwise)
+    def _packed(_: Any, weight: torch.Size, *__: Any, out_shape: torch.Size, **___: Any) -> int:
+        return 2 * math.prod(out_shape) * math.prod(weight[1:])

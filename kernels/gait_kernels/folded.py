@@ -1,34 +1,35 @@
 """A convolution for inference, with the batch norm after it folded into its weights. It has no gradient."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from gait_kernels import packed, winograd
 from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, bias_coefficients
+from gait_kernels.convolution import Conv
 from gait_kernels.horizontal_pool import op as horizontal_pool
+from gait_kernels.int8 import Grid, Int8
 from gait_kernels.maps import to_maps, to_pixels
+from gait_kernels.max_pool.reference import max_pool
 from gait_kernels.norm_activation import op as norm_activation
 from gait_kernels.norm_activation.reference import activate_
 from gait_kernels.norm_add import op as norm_add
-from gait_kernels.winograd import Winograd, pays_off, transform
 
 
 class FoldedLayer(NamedTuple):
-    weight: Tensor
-    bias: Tensor
+    conv: Conv
     coefficients: Tensor  # the bias, as the kernels take it
-    geometry: tuple[Any, ...]  # stride, padding, dilation and groups
-    winograd: Winograd | None  # the weight again, where that is quicker on a CPU
+    on_cpu: packed.Packed | winograd.Winograd | Int8 | None  # the same convolution, made ready for a CPU
 
-    def convolve(self, maps: Tensor) -> Tensor:
-        """The convolution and the norm."""
-        if self.winograd is None or torch.compiler.is_compiling():
-            return F.conv2d(maps, self.weight, self.bias, *self.geometry)
-        return self.winograd.convolve(maps).add_(self.bias[:, None, None])
+    def convolve(self, maps: Tensor, slope: float = 1.0) -> Tensor:
+        """The convolution and the norm, and LeakyReLU(slope)."""
+        if self.on_cpu is not None and packed.is_eager_cpu(maps):
+            return self.on_cpu(maps, slope)
+        return activate_(self.conv.apply(maps), slope)
 
     def activate(self, maps: Tensor, slope: float, pool: bool) -> Tensor:
         """The convolution and the norm, LeakyReLU(slope), and a 2x2 max pool if `pool`."""
@@ -42,25 +43,41 @@ class FoldedLayer(NamedTuple):
         """The convolution, the norm, LeakyReLU and horizontal pooling: [N T, C, H, W] -> [N, P, T, C']."""
         return dispatch(_bands_in_triton, _bands, maps, self, slope, steps, bands)
 
+    def onto(self, grid: Grid, maps: Tensor, pool: bool) -> Tensor:
+        """From one int8 layer to the next: `activate`'s result as uint8, for a `grid` that `saturates`."""
+        assert isinstance(self.on_cpu, Int8)
+        levels = self.on_cpu.onto(grid, maps)
+        return _halve(levels) if pool else levels
+
 
 @torch.no_grad()
-def fold_layer(conv: nn.Conv2d, norm: Any, size: Sequence[int], dtype: torch.dtype) -> FoldedLayer:
-    """For inputs of the height and width `size`, to compute in `dtype`. `conv` pads with zeros."""
+def fold_layer(
+    conv: Conv, norm: Any, size: Sequence[int], dtype: torch.dtype, grid: Grid | None = None
+) -> FoldedLayer:
+    """For inputs of the height and width `size`, to give `dtype`. With their `grid`, it computes in int8.
+
+    `norm` may be None.
+    """
     wide = torch.promote_types(dtype, torch.float32)
-    scale = norm.weight.to(wide) * (norm.running_var.to(wide) + norm.eps).rsqrt()
-    weight = (
-        (conv.weight * scale[:, None, None, None]).to(dtype).contiguous(memory_format=torch.channels_last)
-    )
-    bias = norm.bias - (norm.running_mean if conv.bias is None else norm.running_mean - conv.bias) * scale
-    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
-    quicker = geometry == ((1, 1), (1, 1), (1, 1), 1) and not torch.compiler.is_compiling()
-    winograd = transform(weight, *size) if quicker and pays_off(weight, *size) else None
-    return FoldedLayer(weight, bias.to(dtype), bias_coefficients(bias), geometry, winograd)
+    weight = conv.weight.to(wide)
+    bias = weight.new_zeros(weight.shape[0]) if conv.bias is None else conv.bias.to(wide)
+    if norm is not None:
+        scale = norm.weight.to(wide) * (norm.running_var.to(wide) + norm.eps).rsqrt()
+        weight = weight * scale.view(-1, *[1] * (weight.ndim - 1))
+        bias = norm.bias + (bias - norm.running_mean) * scale
+    layout = torch.channels_last if weight.ndim == 4 else torch.channels_last_3d
+    folded = conv._replace(weight=weight.to(dtype).contiguous(memory_format=layout), bias=bias.to(dtype))
+    on_cpu: Any = None
+    if grid is not None:
+        on_cpu = Int8(conv._replace(weight=weight, bias=bias), grid, dtype)
+    elif packed.is_eager_cpu(folded.weight):
+        on_cpu = winograd.Winograd(folded) if winograd.pays_off(folded, *size) else packed.Packed(folded)
+    return FoldedLayer(folded, bias_coefficients(bias), on_cpu)
 
 
 def _unbiased(maps: Tensor, layer: FoldedLayer) -> tuple[Any, ...]:
     """cuDNN would add the bias in a pass of its own, so the kernel that follows adds it."""
-    return to_pixels(F.conv2d(maps, layer.weight, None, *layer.geometry)), *Normalization(layer.coefficients)
+    return to_pixels(layer.conv._replace(bias=None).apply(maps)), *Normalization(layer.coefficients)
 
 
 def _activate_in_triton(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
@@ -82,18 +99,27 @@ def _bands_in_triton(
 
 
 def _activate(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
-    """The pool comes before the activation, and keeps no indices."""
-    maps = layer.convolve(maps)
-    if pool:
-        pixels = to_pixels(maps)[:, : maps.shape[2] // 2 * 2, : maps.shape[3] // 2 * 2]
-        pairs = torch.maximum(pixels[:, ::2], pixels[:, 1::2])
-        maps = to_maps(torch.maximum(pairs[:, :, ::2], pairs[:, :, 1::2]))
-    return F.leaky_relu_(maps, slope) if slope else F.relu_(maps)
+    maps = layer.convolve(maps, slope)
+    return _halve(maps) if pool else maps
+
+
+def _halve(maps: Tensor) -> Tensor:
+    """A 2x2 max pool. PyTorch's own also finds the indices, but it is the one that an export should hold."""
+    if not packed.is_eager_cpu(maps):
+        return max_pool(maps, 2)
+    pixels = to_pixels(maps)[:, : maps.shape[2] // 2 * 2, : maps.shape[3] // 2 * 2]
+    pairs = torch.maximum(pixels[:, ::2], pixels[:, 1::2])
+    return to_maps(torch.maximum(pairs[:, :, ::2], pairs[:, :, 1::2]))
 
 
 def _bands(maps: Tensor, layer: FoldedLayer, slope: float, steps: int, bands: Sequence[int]) -> Tensor:
     """All bands come from one pass over each row."""
-    pixels = to_pixels(_activate(maps, layer, slope, False))
-    means, peaks = pixels.mean(dim=2), pixels.amax(dim=2)
-    parts = [means.unflatten(1, (n, -1)).mean(dim=2) + peaks.unflatten(1, (n, -1)).amax(dim=2) for n in bands]
-    return torch.cat(parts, dim=1).unflatten(0, (-1, steps)).transpose(1, 2)
+    pixels = to_pixels(layer.convolve(maps, slope))
+    slow_amax = pixels.itemsize == 2 and packed.is_eager_cpu(pixels)  # it takes ten times as long as in fp32
+    peaks = reduce(torch.maximum, pixels.unbind(2)) if slow_amax else pixels.amax(dim=2)
+    wide, (rows, columns), parts = torch.promote_types(pixels.dtype, torch.float32), pixels.shape[1:3], []
+    means, peaks = pixels.sum(dim=2).to(wide) / columns, peaks.to(wide)
+    for count in bands:
+        own_means, own_peaks = (x.unflatten(1, (count, -1)) for x in (means, peaks))
+        parts.append(means + peaks if count == rows else own_means.mean(dim=2) + own_peaks.amax(dim=2))
+    return torch.cat(parts, dim=1).to(pixels.dtype).unflatten(0, (-1, steps)).transpose(1, 2)

@@ -1,15 +1,16 @@
 """A 3x3 convolution for inference on a CPU, with a quarter of the multiplications: Winograd's F(4x4, 3x3).
 
-PyTorch's CPU convolutions multiply directly, and are nearly all of an embedding's time. Here each 4x4 tile of
-the output comes from 36 products a pair of channels, in place of 144. The transforms are matrix products
-along the height and the width, with the tiling and the padding written into their matrices.
+Each 4x4 tile of the output comes from 36 products for a pair of channels, in place of 144. Those products are
+one 1x1 convolution with 36 groups, so oneDNN runs them: on AMD's Zen 5, `torch.bmm` is far slower.
 """
 
-from typing import NamedTuple
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from gait_kernels.convolution import Conv
+from gait_kernels.maps import to_maps, to_pixels
+from gait_kernels.norm_activation.reference import activate_
+from gait_kernels.packed import Packed, has_onednn
 
 _TILE = 4
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # and infinity. In fp32 these err less than 0, +-1, +-2
@@ -22,47 +23,52 @@ def _evaluation(terms: int) -> Tensor:
     return torch.cat([powers, torch.eye(terms, dtype=torch.float64)[-1:]])
 
 
-def _axis(length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """For one axis: [6 tiles, length] into the points, and [length, 6 tiles] back out of them."""
-    starts = range(0, length, _TILE)
-    reach, gather, scatter = starts[-1] + _SIZE, _evaluation(_SIZE).inverse().T, _evaluation(_TILE).T
-    into = torch.stack([F.pad(gather, (start, reach - start - _SIZE)) for start in starts], dim=1)
-    back = torch.stack([F.pad(scatter, (0, 0, start, starts[-1] - start)) for start in starts], dim=2)
-    return into[..., 1 : length + 1].flatten(0, 1).to(dtype), back[:length].flatten(1).to(dtype)
-
-
-class Winograd(NamedTuple):
-    """For maps of one height and width."""
-
-    weight: Tensor  # [36, C, O]
-    rows: tuple[Tensor, Tensor]
-    columns: tuple[Tensor, Tensor]
-
-    def convolve(self, maps: Tensor) -> Tensor:
-        """[F, C, H, W] -> [F, O, H, W]. Both are quickest with the pixels outermost in memory."""
-        frames, channels, height, width = maps.shape
-        x = self.columns[0].expand(height, -1, -1).bmm(maps.permute(2, 3, 0, 1).reshape(height, width, -1))
-        x = self.rows[0].expand(_SIZE, -1, -1).bmm(x.view(height, _SIZE, -1).transpose(0, 1))
-        x = x.view(_SIZE**2, -1, channels) @ self.weight
-        x = self.rows[1].expand(_SIZE, -1, -1).bmm(x.view(_SIZE, len(self.rows[0]), -1))
-        x = (
-            self.columns[1]
-            .expand(height, -1, -1)
-            .bmm(x.transpose(0, 1).reshape(height, len(self.columns[0]), -1))
-        )
-        return x.view(height, width, frames, -1).permute(2, 3, 0, 1)
-
-
-def pays_off(weight: Tensor, height: int, width: int) -> bool:
+def pays_off(conv: Conv, height: int, width: int) -> bool:
     """The transforms' cost grows with the maps, and the saving with the channels. 16 bits would not do."""
-    wide = weight.shape[2:] == (3, 3) and weight.shape[0] >= 128 and weight.shape[1] >= 64
-    return weight.is_cpu and weight.itemsize >= 4 and wide and height * width <= 256
+    outputs, inputs, *size = conv.weight.shape
+    usual = size == [3, 3] and conv.geometry() == [1] * 7 and conv.weight.dtype == torch.float32
+    wide = outputs >= 128 and inputs >= 64 and outputs % 16 == inputs % 16 == 0
+    return usual and wide and min(height, width) >= 3 and height * width <= 256 and has_onednn(torch.float32)
 
 
-def transform(weight: Tensor, height: int, width: int) -> Winograd:
-    """`weight` [O, C, 3, 3], for a stride of 1 and a padding of 1."""
-    points = _evaluation(3)
-    both = torch.kron(points, points).to(weight.dtype) @ weight.permute(3, 2, 1, 0).reshape(9, -1)
-    return Winograd(
-        both.view(-1, *weight.shape[1::-1]), _axis(height, weight.dtype), _axis(width, weight.dtype)
-    )
+class Winograd:
+    """For a 3x3 `conv` with a bias, a stride of 1 and a padding of 1."""
+
+    def __init__(self, conv: Conv) -> None:
+        assert conv.bias is not None
+        into, back, taps = _evaluation(_SIZE).inverse().T, _evaluation(_TILE).T, _evaluation(3)
+        ones = back.pinverse().sum(dim=1)  # values at the points that stand for a tile of ones
+        weight = torch.kron(taps, taps).to(conv.weight) @ conv.weight.permute(2, 3, 0, 1).reshape(9, -1)
+        bias = torch.kron(ones, ones).to(conv.bias)[:, None] * conv.bias
+        self._products = Packed(Conv(weight.view(bias.numel(), -1, 1, 1), bias.flatten(), groups=_SIZE**2))
+        self._into, self._back = (x.to(conv.weight).contiguous() for x in (into, back))
+
+    def __call__(self, maps: Tensor, slope: float = 1.0) -> Tensor:
+        """The convolution, and then LeakyReLU(slope): [F, C, H, W] -> [F, O, H, W], channels-last."""
+        frames, channels, height, width = maps.shape
+        x = self._spread(to_pixels(maps).reshape(-1, width, channels))
+        x = self._spread(x.view(-1, height, _SIZE * channels))
+        x = to_pixels(self._products(to_maps(x.view(1, -1, 1, _SIZE**2 * channels))))
+        outputs, tiles = x.shape[3] // _SIZE**2, (-(-height // _TILE), -(-width // _TILE))
+        for rest in (_SIZE * outputs, outputs):  # back to pixels: along the height, and then the width
+            x = self._back.expand(x.numel() // (_SIZE * rest), -1, -1).bmm(x.reshape(-1, _SIZE, rest))
+        x = (
+            x.view(*tiles, frames, _TILE, _TILE, outputs)
+            .permute(2, 0, 3, 1, 4, 5)
+            .flatten(3, 4)
+            .flatten(1, 2)
+        )
+        return to_maps(activate_(x, slope)[:, :height, :width])
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """Along one axis, from pixels to points: [B, length, R] -> [tiles, B, 6, R]."""
+        starts = range(-1, x.shape[1] - 1, _TILE)
+        points = x.new_empty(len(starts), len(x), _SIZE, x.shape[2])
+        for start, tile in zip(starts, points, strict=True):
+            first, stop = (
+                max(start, 0),
+                min(start + _SIZE, x.shape[1]),
+            )  # the padding is zero, so it is left out
+            into = self._into[:, first - start : stop - start]
+            torch.bmm(into.expand(len(x), -1, -1), x[:, first:stop], out=tile)
+        return points

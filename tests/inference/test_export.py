@@ -1,5 +1,7 @@
 """The export's libraries are imported within the tests, so that a machine without them can run the others."""
 
+import re
+
 import pytest
 import torch
 
@@ -64,6 +66,22 @@ def test_a_file_that_disagrees_is_not_written(exported, tiny_run, tmp_path, monk
     with pytest.raises(GaitFormerError, match=r"off by 0\.001, where"):
         model.export(tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").read_bytes() == exported
+
+
+@pytest.mark.parametrize(
+    ("precision", "kind", "least", "most"),
+    [("int8", "INT8", 1e-5, 2**-5), ("bf16", "BFLOAT16", 1e-4, 2e-2), ("fp16", "FLOAT16", 1e-5, 3e-3)],
+)
+def test_smaller_weights(precision, kind, least, most, exported, tiny_run, tmp_path, monkeypatch, capsys):
+    import onnx
+
+    monkeypatch.setattr("gaitformer.inference.export._trace", lambda _: onnx.load_from_string(exported))
+    assert gaitformer("export", tiny_run, tmp_path / "model.onnx", "--precision", precision) == 0
+    assert least < float(re.search(r"relative\s+error\s+([^)]+)", capsys.readouterr().out)[1]) < most
+    file = onnx.load(tmp_path / "model.onnx")
+    filters = [x.data_type for x in file.graph.initializer if x.dims[2:] in ([3, 3], [5, 5])]
+    assert filters == [getattr(onnx.TensorProto, kind)] * 3
+    assert {x.key: x.value for x in file.metadata_props}["precision"] == precision
 
 
 @pytest.mark.parametrize(

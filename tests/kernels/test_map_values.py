@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from gait_kernels import norm_activate, pool_bands, without_triton
+from gait_kernels.convolution import Conv
 from gait_kernels.folded import fold_layer
 from gait_kernels.horizontal_pool import reference
 from gait_kernels.stem import algebra
+from gait_kernels.winograd import Winograd
 from tests.helpers import relative_error
 from tests.kernels.cases import (
     FLOORS,
@@ -174,8 +176,8 @@ def test_the_tolerance_rejects_a_slightly_wrong_result(triton_device, name):
 
 @pytest.mark.parametrize("path", [nullcontext, without_triton])
 def test_folded_layers_give_what_their_modules_do(triton_device, path):
-    convs = [nn.Conv2d(1, 64, 5, 2, 2, bias=False), nn.Conv2d(64, 130, 3, 1, 1, bias=False)]
-    norms = [nn.BatchNorm2d(64).eval(), nn.BatchNorm2d(130).eval()]
+    convs = [nn.Conv2d(1, 64, 5, 2, 2, bias=False), nn.Conv2d(64, 144, 3, 1, 1, bias=False)]
+    norms = [nn.BatchNorm2d(64).eval(), nn.BatchNorm2d(144).eval()]
     for norm in norms:
         norm.weight.data.normal_(), norm.bias.data.normal_(), norm.running_mean.normal_()
         norm.running_var.uniform_(0.1, 3)
@@ -185,8 +187,9 @@ def test_folded_layers_give_what_their_modules_do(triton_device, path):
     frames = torch.randn(4, 1, 18, 14).to(triton_device)
     exact = reference.pool_bands(deepcopy(plain).double()(frames.cpu().double()), 2, [4, 1]).to(triton_device)
     own = relative_error(reference.pool_bands(plain.to(triton_device)(frames), 2, [4, 1]), exact)
+    convs = [Conv(conv.weight, conv.bias, conv.stride, conv.padding) for conv in convs]
     layers = [fold_layer(*x, torch.float32) for x in zip(convs, norms, [(18, 14), (4, 3)], strict=True)]
-    assert (layers[1].winograd is not None) == (triton_device.type == "cpu")
+    assert isinstance(layers[1].on_cpu, Winograd) == (triton_device.type == "cpu")
     with path():
         got = layers[1].pool_bands(layers[0].activate(frames, 0.01, True), 0.01, 2, [4, 1])
         assert relative_error(got, exact) < max(1e-6, 2 * own)

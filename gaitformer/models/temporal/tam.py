@@ -3,15 +3,14 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from gait_kernels.clips import valid_steps
+from gait_kernels.clips import known_true, valid_steps
 
 MAX_SDPA_BATCH = 2**15  # on a GPU, SDPA puts its batch on a grid axis that stops at 65,535
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    if not statically_known_true(q.shape[0] > MAX_SDPA_BATCH):
+    if not known_true(q.shape[0] > MAX_SDPA_BATCH):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
     groups = [x.split(MAX_SDPA_BATCH) for x in (q, k, v, mask) if x is not None]
     return torch.cat([F.scaled_dot_product_attention(*group) for group in zip(*groups, strict=True)])

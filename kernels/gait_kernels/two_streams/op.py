@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gait_kernels.backend import dispatch, uses_triton
-from gait_kernels.clips import STEP_TILE, check_clips, check_like
+from gait_kernels.clips import STEP_TILE, check_clips, check_like, known_true
 from gait_kernels.cross_attention.op import cross_attend
 from gait_kernels.decomposition.op import decompose
 from gait_kernels.decomposition.windows import trend_windows
@@ -56,7 +55,7 @@ def open_streams(
         raise ValueError(f"heads, tokens and blocks must be at least 1, got {heads}, {tokens} and {blocks}")
     clips, parts, steps, channels = frames.shape
     shape, device = (2, heads, clips, parts, tokens, channels), frames.device
-    merged = statically_known_true(steps <= STEP_TILE)
+    merged = known_true(steps <= STEP_TILE)
     takes_factors = merged and uses_triton(device, products=True)
     arguments = (frames, table, frame_numbers, lengths, tokens)
     if merged:
