@@ -111,6 +111,10 @@ class Source:
     def fingerprint(self, index: int) -> str:
         return fingerprint(self._found[index].path, self._found[index].files())
 
+    def stamps(self) -> list[str]:
+        """Texts that change when any of the files does."""
+        return list(map(self.fingerprint, range(len(self.labels))))
+
     def read_one(self, index: int, skip_damaged: bool = False) -> tuple[Reading, str]:
         """Return one sequence and its fingerprint. The paths of its drops are relative to the source."""
         found = self._found[index]

@@ -87,6 +87,11 @@ class Store:
             return doubts_about_subjects(self.where, walks)
         return []
 
+    def stamps(self) -> list[str]:
+        """Texts that change when any of the files does."""
+        files = (Path(self.where, name).stat() for name in (MANIFEST, INDEX, FRAMES, NUMBERS))
+        return [f"{file.st_size} {file.st_mtime_ns}" for file in files]
+
     def frames_of(self, index: int) -> tuple[Frames, NDArray[np.int64]]:
         """One sequence's frames [T, 64, 64] and frame numbers [T]."""
         return self._frames[self._spans[index]], self._numbers[self._spans[index]]

@@ -14,7 +14,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import wait
@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gaitformer import registry
+from gaitformer import __version__, registry
 from gaitformer.config.files import dotted_settings, dump_config, load_config, parse_config
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import differences
@@ -133,7 +133,7 @@ def ablate(
     where = str(pick_device(str(device)))
     devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if where == "cuda" else [where]
     with open_dataset(data, variants[0].config.split.dataset, subject_level) as opened:
-        digest = data_digest(opened)
+        digest = data_digest(opened, _recorded_digests(out))
 
     out.mkdir(parents=True, exist_ok=True)
     with lock_folder(out):
@@ -171,13 +171,31 @@ def _train_and_score(cell: Cell, slot: int, devices: list[str], **options: Any) 
 class DataDigest(NamedTuple):
     sample: str  # of every label, and of a few sequences' frames: all that release 0.3.0 recorded
     whole: str  # of every label and frame, and of the split
+    files: str  # of the files' sizes and time stamps, which say whether `whole` still holds
 
 
-def data_digest(data: Data) -> DataDigest:
-    """Fingerprint all the data, in one pass and in little memory. A source and its store agree."""
+def _recorded_digests(out: Path) -> dict[str, str]:
+    """The `whole` digest for each `files` digest that an ablation's folder has seen."""
+    known = {}
+    for path in out.glob(f"*/{_RECORD}"):
+        with suppress(ValueError, KeyError, TypeError, OSError):  # `claim` reports a damaged record
+            record = json.loads(path.read_bytes())
+            known[record["files"]] = record["frames"]
+    return known
+
+
+def data_digest(data: Data, known: dict[str, str]) -> DataDigest:
+    """Fingerprint all the data, in one pass and in little memory. A source and its store agree.
+
+    The frames are not read again if `known` has a digest for the same files.
+    """
     count, whole = len(data.labels), hashlib.sha256()
     sample = summarise_data(data.read(list(range(0, count, -(-count // _SAMPLED)))), data.partition)
     labels = json.dumps([sample.digest, [x[:3] for x in data.labels]])
+    sampled = hashlib.sha256(labels.encode()).hexdigest()
+    files = hashlib.sha256(json.dumps([__version__, sampled, data.stamps()]).encode()).hexdigest()
+    if files in known:
+        return DataDigest(sampled, known[files], files)
 
     def digest(index: int) -> bytes:
         frames, numbers = data.frames_of(index)
@@ -189,7 +207,7 @@ def data_digest(data: Data) -> DataDigest:
             whole.update(part)
     if data.partition and data.split_given:
         whole.update(json.dumps(data.partition.to_json() | {"origin": ""}).encode())
-    return DataDigest(hashlib.sha256(labels.encode()).hexdigest(), whole.hexdigest())
+    return DataDigest(sampled, whole.hexdigest(), files)
 
 
 def claim(out: Path, variant: Variant, data: DataDigest) -> None:
@@ -204,6 +222,7 @@ def claim(out: Path, variant: Variant, data: DataDigest) -> None:
         "format_version": FORMAT_VERSION,
         "data": data.sample,
         "frames": data.whole,
+        "files": data.files,
         "config": dump_config(config),
     }
     write_output(folder / _RECORD, ABLATION_RECORD, json.dumps(record, indent=1).encode())

@@ -79,6 +79,18 @@ def test_any_changed_frame_or_base_setting_is_noticed(command, walkers, tmp_path
     assert gaitformer(*command) == 1 and "trained on other data" in capsys.readouterr().err
 
 
+def test_unchanged_files_are_not_read_again(command, walkers, tmp_path, in_process, monkeypatch, capsys):
+    (tmp_path / "grid.yaml").write_text("full:\n")
+    command = [*command, "--data", store := tmp_path / "store", "--seeds", 0]
+    assert gaitformer("prepare", walkers, store) == 0 and gaitformer(*command) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("gaitformer.training.ablation.in_order", lambda *_: pytest.fail("read again"))
+        assert gaitformer(*command) == 0
+    with (store / "frames.u8").open("r+b") as frames:
+        frames.seek(-1, 2), frames.write(b"x")
+    assert gaitformer(*command) == 1 and "trained on other data" in capsys.readouterr().err
+
+
 def test_other_results_are_not_overwritten(command, tmp_path):
     (tmp_path / "results.csv").write_text("mine")
     assert gaitformer(*command, "--out", tmp_path) == 1 and (tmp_path / "results.csv").read_text() == "mine"
