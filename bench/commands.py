@@ -53,10 +53,10 @@ COMMANDS = [
     *("eval", "eval --fused", "eval --fused --precision={half}"),
     *("embed", "embed --fused", "embed --fused --precision={half}"),
 ]
-_CONDITIONS = [
+CONDITIONS = [
     f"{kind}-{n + 1:02d}" for kind, count in (("nm", 6), ("bg", 2), ("cl", 2)) for n in range(count)
 ]
-_VIEWS = [f"{angle:03d}" for angle in range(0, 181, 18)]
+VIEWS = [f"{angle:03d}" for angle in range(0, 181, 18)]
 _SEQUENCES, _LENGTH = 13_592, 82  # CASIA-B's, and their mean number of frames
 _WARM_UP_BATCHES = 3  # they compile kernels, check them, and fill caches
 
@@ -81,7 +81,7 @@ def open_store(setup: Setup, scratch: Path, source: Path | None = None) -> Path:
 
 def _write_walkers(setup: Setup, tree: Path) -> Path:
     tiny = setup.size == TINY
-    walks = list(product(_CONDITIONS[::2], _VIEWS[:2]) if tiny else product(_CONDITIONS, _VIEWS))
+    walks = list(product(CONDITIONS[::2], VIEWS[:2]) if tiny else product(CONDITIONS, VIEWS))
     tested = 2 if tiny else 50 if setup.device.type == "cuda" else 4
     for subject in (*range(1, 9), *range(75, 75 + tested)):
         rng = np.random.default_rng(subject)
@@ -192,7 +192,7 @@ def _preparing(scratch: Path, sequences: int) -> list[Row]:
     return [_row(name, sequences * _LENGTH / median(x[name] for x in turns), "frames/s") for name in runs]
 
 
-def _blank_store(scratch: Path, sequences: int, length: int, sparse: bool) -> tuple[Path, str]:
+def blank_store(scratch: Path, sequences: int, length: int, sparse: bool) -> tuple[Path, str]:
     """A store of black frames, and its size in words. A sparse one takes no room on the disk."""
     folder, frames = Path(mkdtemp(dir=scratch)), length * sequences
     labels = [Label(str(n // 110), str(n % 110), "", f"{n // 110}/{n % 110}") for n in range(sequences)]
@@ -214,14 +214,14 @@ def _drawer(folder: Path) -> Callable[[], object]:
 
 
 def _drawing(scratch: Path, sequences: int, length: int) -> list[Row]:
-    folder, size = _blank_store(scratch, sequences, length, sparse=False)
+    folder, size = blank_store(scratch, sequences, length, sparse=False)
     draw = _drawer(folder)
     rate = 128 / median(seconds(draw) for _ in range(50))
     return [_row(f"Drawing 8 x 16 clips in one thread, from {size} in cache", rate, "clips/s")]
 
 
-def _memory_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
+def memory_mib(field: str, process: int | str = "self") -> float:
+    return int(re.findall(rf"{field}:\s+(\d+) kB", Path(f"/proc/{process}/status").read_text())[0]) / 1024
 
 
 def _in_a_new_process(job: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
@@ -231,15 +231,15 @@ def _in_a_new_process(job: Callable[..., list[Row]], *arguments: Any) -> list[Ro
 
 
 def _opening(scratch: Path, sequences: int, length: int) -> list[Row]:
-    return _in_a_new_process(_open, *_blank_store(scratch, sequences, length, sparse=True))
+    return _in_a_new_process(_open, *blank_store(scratch, sequences, length, sparse=True))
 
 
 def _open(folder: Path, size: str) -> list[Row]:
-    before, start = _memory_mib("RssAnon"), time.perf_counter()
+    before, start = memory_mib("RssAnon"), time.perf_counter()
     draw = _drawer(folder)
     opening = _row(f"Opening a sparse store of {size}", time.perf_counter() - start, "s")
     seconds(draw, 10)
-    return [opening | {"Memory, MiB": _memory_mib("RssAnon") - before}]
+    return [opening | {"Memory, MiB": memory_mib("RssAnon") - before}]
 
 
 def _ranking(probes: int, gallery: int) -> list[Row]:
@@ -248,11 +248,11 @@ def _ranking(probes: int, gallery: int) -> list[Row]:
     embeddings[:probes] = embeddings[-probes:] + 0.01 * embeddings[:probes]
     labels = [Label(str(index), "", "") for index in (*range(gallery - probes, gallery), *range(gallery))]
     search = list(range(probes)), list(range(probes, len(labels)))
-    before, start = _memory_mib("VmRSS"), time.perf_counter()
+    before, start = memory_mib("VmRSS"), time.perf_counter()
     if Comparisons(embeddings, labels, torch.device("cpu")).match_ranks(*search) != [[1]] * probes:
         raise GaitFormerError("the ranking is wrong, so it is not timed")
     ranking = _row(f"Ranking {probes:,} probes against {gallery:,}", time.perf_counter() - start, "s")
-    return [ranking | {"Memory, MiB": _memory_mib("VmHWM") - before}]
+    return [ranking | {"Memory, MiB": memory_mib("VmHWM") - before}]
 
 
 def data_jobs(setup: Setup, scratch: Path) -> Jobs:

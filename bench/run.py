@@ -42,6 +42,8 @@ def _for_each(chosen: list[Case], job: Callable[..., Any], *arguments: Any) -> J
 # lacks, so it is imported late.
 JOBS: dict[str, Callable[[Plan], Jobs]] = {
     "commands": lambda plan: import_module("bench.commands").command_jobs(plan.setup, plan.scratch),
+    "peers": lambda plan: import_module("bench.peers").peer_jobs(plan),
+    "processes": lambda plan: import_module("bench.processes").process_jobs(plan.setup, plan.scratch),
     "breakdown": lambda plan: {
         "stages": partial(measure.break_down, plan.setup, plan.repeats),
         "convolutions": partial(measure.profile_convolutions, plan.setup),  # a card may refuse the profiler
@@ -91,7 +93,11 @@ def choose_sections(args: Namespace, device: torch.device) -> list[str]:
     reason = f"the fused path is {describe_backend(device)}"
     missing = {} if uses_triton(device) else dict.fromkeys(RUN_TRITON, reason)
     if sys.platform != "linux":
-        missing["data"] = "it reads its memory from /proc"
+        missing |= dict.fromkeys(("data", "processes"), "it reads its memory from /proc")
+    if device.type != "cpu":
+        missing |= dict.fromkeys(("peers", "processes"), "it is for a CPU")
+    elif not all(map(find_spec, ("onnxscript", "onnxruntime", "openvino", "nncf"))):
+        missing["peers"] = 'it needs pip install ".[peers]"'
     if find_spec("triton") is None:
         missing |= dict.fromkeys(("counts", "launches"), "triton is not installed")
     default = ["cases"] if args.quick or args.cases else [name for name in SECTIONS if name != "sweep"]
