@@ -58,6 +58,7 @@ CONDITIONS = [
 ]
 VIEWS = [f"{angle:03d}" for angle in range(0, 181, 18)]
 _SEQUENCES, _LENGTH = 13_592, 82  # CASIA-B's, and their mean number of frames
+_COMPARED = 4  # the first embeddings. The paths have batches of different sizes
 _WARM_UP_BATCHES = 3  # they compile kernels, check them, and fill caches
 
 
@@ -138,7 +139,10 @@ def _run_command(line: str, setup: Setup, scratch: Path, source: Path | None = N
         arguments = [*training_options(setup), "--data", data, "--steps", steps, "--out", scratch / line]
     elif command == "embed":
         arguments += ["--out", scratch / "embeddings.npz"]
+    if command != "train" and setup.size == TINY:
+        arguments += ["--batch-size", _COMPARED]  # or there would be too few batches to give a rate
     row, result = _time_command([command, *arguments, *options], setup.device)
+    result = result if command == "train" else result[:_COMPARED]
     return {"Command": line} | row, result
 
 

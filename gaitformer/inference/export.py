@@ -36,7 +36,7 @@ INPUTS = ("frames", "frame_numbers")
 
 
 def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str], precision: str = "fp32") -> float:
-    """Nothing is written unless onnxruntime agrees with the reference path. Gives the largest error."""
+    """Write the file only if onnxruntime agrees with plain PyTorch. Return the largest relative error."""
     check_outputs({MODEL: path})
     reference = plain_copy(model).cpu()
     graph = _trace(fold(reference))

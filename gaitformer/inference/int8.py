@@ -25,7 +25,7 @@ from gaitformer.models.model import GaitModel
 _WALKS = (("nm", "090"), ("cl", "000"), ("bg", "036"), ("cl", "108"), ("bg", "144"), ("nm", "180"))
 _FRAMES = 9
 _SPOILT_PIXELS = 0.01  # in every other walk: real masks have holes and specks
-_FEWEST_PIXELS = 16  # a convolution of smaller maps, as in a squeeze-and-excitation block, takes no time
+_FEWEST_PIXELS = 8  # a convolution of smaller maps, as in a squeeze-and-excitation block, takes no time
 
 
 def sample_clips() -> tuple[Tensor, Tensor]:

@@ -94,15 +94,9 @@ class Int8:
         levels = maps if maps.dtype == torch.uint8 else self.grid.round(maps)
         onednn, geometry, own = torch.ops.onednn, (*split_geometry(self.conv.geometry()), 1), self.grid.zero
         reorder = partial(onednn.qconv_prepack, self._integers, scale, 1.0, own, *geometry, levels.shape)
-        weights = (
-            self._weight.for_input(levels, reorder),
-            scale,
-            scale.new_zeros(len(scale), dtype=torch.long),
-            bias,
-        )
-        return onednn.qconv_pointwise(
-            levels, 1.0, own, *weights, *geometry, 1.0, zero, dtype, "none", [], None
-        )
+        weights = self._weight.for_input(levels, reorder), scale, torch.zeros_like(scale, dtype=torch.long)
+        output = 1.0, zero, dtype, "none", [], None  # its scale, zero and type, and no activation
+        return onednn.qconv_pointwise(levels, 1.0, own, *weights, bias, *geometry, *output)
 
 
 @cache

@@ -57,7 +57,7 @@ def test_int8_is_near_the_convolution_for_any_range(axes, leak):
     sizes = torch.tensor([1, 4, 0.5, 0, 2]).view(-1, *[1] * axes)
     maps = sizes * F.leaky_relu(torch.randn(6, 5, *[7] * axes), leak)
     conv = Conv(torch.randn(9, 5, *[3] * axes), torch.randn(9), stride=2, padding=1)
-    grid = grid_of(maps)
+    conv.weight[0], conv.bias[0], grid = 0, 10 + 10 * leak, grid_of(maps)
     assert (grid.zero == 0) == (leak <= 0.01)
     assert (
         1e-4
