@@ -1,6 +1,7 @@
 """The checks that a fast way to compute something gives the plain way's result."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
@@ -133,33 +134,29 @@ def _check_chain(name: str, chain: Chain) -> float:
     tied = replace(_tied_like(chain, 1 / 8), bands=chain.bands and (2, chain.bands[1]))
 
     def probe(dtype: torch.dtype, operations: Any) -> Results:
-        wide, leaves = torch.promote_types(dtype, torch.float32), []
+        wide, leaves = torch.promote_types(dtype, torch.float32), defaultdict[str, list[Tensor]](list)
 
-        def leaf(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            leaves.append(tensor.detach().to(chain.dtype).to(dtype, copy=True).requires_grad_())
-            return leaves[-1]
+        def leaf(role: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+            leaves[role].append(tensor.detach().to(chain.dtype).to(dtype, copy=True).requires_grad_())
+            return leaves[role][-1]
 
-        def fresh_conv(conv: Conv | None) -> Conv | None:
-            return conv and conv._replace(weight=leaf(conv.weight, wide), bias=None)
+        def fresh_conv(role: str, conv: Conv | None) -> Conv | None:
+            return conv and conv._replace(weight=leaf(role, conv.weight, wide), bias=None)
 
-        def fresh(part: Chain) -> Chain:
-            source, stem = (
-                part.source.to(dtype) if part.stem else leaf(part.source, dtype),
-                fresh_conv(part.stem),
-            )
-            norm = part.norm and Norm(deepcopy(part.norm.module).to(wide))
-            leaves.extend([norm.weight, norm.bias] if norm else [])
-            layers: dict[str, Any] = {"stem": stem, "next_conv": fresh_conv(part.next_conv)}
-            return replace(
-                part, source=source, norm=norm, shortcut=part.shortcut and fresh(part.shortcut), **layers
-            )
+        def fresh(role: str, part: Chain) -> Chain:
+            copy = replace(part, next_conv=fresh_conv("next convolution", part.next_conv))
+            copy.source = part.source.to(dtype) if part.stem else leaf(role, part.source, dtype)
+            copy.stem = fresh_conv("weights", part.stem)  # with the norm's, which may cancel its gradient
+            copy.shortcut = part.shortcut and fresh("shortcut", part.shortcut)
+            if part.norm:
+                copy.norm = Norm(deepcopy(part.norm.module).to(wide))
+                leaves["weights"] += [copy.norm.weight, copy.norm.bias]
+            return copy
 
-        copy = fresh(tied)
-        results = _output_and_gradients(name, copy.compute(operations)[1], leaves[0], leaves[1:])
-        if copy.norm:
-            results[f"{name}'s running statistics"] = torch.cat(
-                [copy.norm.running_mean, copy.norm.running_var]
-            )
+        copy = fresh("input", tied)
+        results = _output_and_gradients(name, copy.compute(operations)[1], leaves)
+        if norm := copy.norm:
+            results[f"{name}'s running statistics"] = torch.cat([norm.running_mean, norm.running_var])
         return results
 
     got, baseline = probe(chain.dtype, gait_kernels), probe(chain.dtype, _REFERENCES)
@@ -175,7 +172,7 @@ def _check_arcface(classifier: Tensor, dtype: torch.dtype) -> float:
     def probe(loss: Callable[..., Tensor], dtype: torch.dtype) -> Results:
         inputs, weights = (x.to(dtype, copy=True).requires_grad_() for x in (features, classes))
         return _output_and_gradients(
-            "ArcFace", loss(inputs, weights, labels, 2.0, 0.3, 0.1), inputs, [weights]
+            "ArcFace", loss(inputs, weights, labels, 2.0, 0.3, 0.1), {"input": [inputs], "weights": [weights]}
         )
 
     got = probe(partial(gait_kernels.arcface_loss, half=dtype.itemsize == 2), classes.dtype)
@@ -199,7 +196,7 @@ def _check_tpa(
         features = features.clone().requires_grad_()
         with autocast(features.device, dtype):
             output = function(features, numbers)
-        return _output_and_gradients("TPA", output, features, list(module.parameters()))
+        return _output_and_gradients("TPA", output, {"input": [features], "weights": [*module.parameters()]})
 
     features, plain = features.to(dtype).float(), partial(tpa.FORWARD, module)
     got, baseline = probe(module, features, dtype), probe(plain, features, dtype)
@@ -207,10 +204,11 @@ def _check_tpa(
     yield compare(got, baseline, probe(plain, features.double(), torch.float64), ERROR_FLOORS[dtype])
 
 
-def _output_and_gradients(name: str, output: Tensor, inputs: Tensor, weights: list[Tensor]) -> Results:
+def _output_and_gradients(name: str, output: Tensor, leaves: dict[str, list[Tensor]]) -> Results:
+    """The output, and for each named group of `leaves` their gradients as one vector."""
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
-    d_inputs, *d_weights = torch.autograd.grad(output, [inputs, *weights], direction)
-    results = {f"{name}'s output": output.detach(), f"the gradient of {name}'s input": d_inputs}
-    if d_weights:
-        results[f"the gradient of {name}'s weights"] = torch.cat([x.flatten() for x in d_weights])
+    gradients = iter(torch.autograd.grad(output, [x for group in leaves.values() for x in group], direction))
+    results = {f"{name}'s output": output.detach()}
+    for role, group in leaves.items():
+        results[f"the gradient of {name}'s {role}"] = torch.cat([next(gradients).flatten() for _ in group])
     return results

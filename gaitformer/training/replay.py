@@ -82,13 +82,20 @@ class Replayer:
         return {name: loss.clone() for name, loss in losses.items()}
 
     def _watched_step(self, batch: Batch, lr: float) -> Losses:
-        before = _python_state(self.stepper)
+        before, device = _python_state(self.stepper), self.stepper.device
+        if device.type == "cuda":  # in the first step, cuDNN may have tried algorithms with large workspaces
+            torch.cuda.reset_peak_memory_stats(device)
         losses = self.stepper.step(batch, lr)
         after = _python_state(self.stepper)
         if changed := [name for name in after if not _is_same(before.get(name), after[name])]:
             self._give_up(f"a step changes {changed[0][0]} in Python")
         elif reason := _obstacle(self.stepper):
             self._give_up(reason)
+        elif (
+            device.type == "cuda"
+            and 2 * torch.cuda.max_memory_allocated(device) > torch.cuda.mem_get_info(device)[1]
+        ):
+            self._give_up("a graph would keep over half of the GPU's memory to itself")
         return losses
 
     def _checked_step(self, batch: Batch, lr: float) -> Losses:
@@ -122,22 +129,18 @@ class Replayer:
 
 def _obstacle(stepper: Stepper) -> str | None:
     """What rules a graph out before any is recorded."""
-    optimizer, device, batch = stepper.optimizer, stepper.device, stepper.config.batch
+    optimizer, batch = stepper.optimizer, stepper.config.batch
     modules = [*stepper.model.modules(), *stepper.objective.modules()]
     weights = [x for group in optimizer.param_groups for x in group["params"]]
     hooks = [x._backward_hooks or x._post_accumulate_grad_hooks for x in weights]
     hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     hooks += [torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks]
-    used = 0.0
-    if device.type == "cuda":
-        used = torch.cuda.max_memory_allocated(device) / torch.cuda.get_device_properties(device).total_memory
     reasons = {
         "several processes share the batch": distributed.size() > 1,
         "torch.compile builds the model": stepper.network is not stepper.model,
         "the batch is split into micro-batches": stepper.chunk_count(batch.subjects * batch.sequences) > 1,
         "hooks must run at every step": any(hooks) or any(map(has_hooks, modules)) or has_global_hooks(),
         "the optimiser has neither fused=True nor capturable=True": not _can_be_captured(optimizer),
-        "a graph would keep over half of the GPU's memory to itself": used > 0.5,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

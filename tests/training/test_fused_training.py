@@ -120,8 +120,15 @@ def test_the_check_covers_residual_blocks(triton_device, monkeypatch, precision)
         )
 
     monkeypatch.setattr(gait_kernels, "norm_add_activate", faulty)
-    with pytest.raises(Disagreement, match=r"gradient of norms\.1's"):
+    with pytest.raises(Disagreement, match=r"gradient of norms\.1's shortcut"):
         check_paths_agree(model, frames, None, DTYPES[precision])
+
+
+def test_the_check_passes_a_stem_whose_gradient_its_norm_cancels(triton_device):
+    model = initial_model(tiny_config(model__temporal="max", model__stages=[[4]]), fused=True)
+    model.backbone.stages[0][0][0] = nn.Conv2d(1, 4, 1, stride=4)
+    frames, numbers = torch.rand(2, 2, 64, 44, device=triton_device), torch.arange(2).repeat(2, 1)
+    assert check_paths_agree(model.to(triton_device), frames, numbers.to(triton_device), torch.float32) < 1e-4
 
 
 FAULTS = {
