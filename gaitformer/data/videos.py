@@ -43,7 +43,7 @@ class Decoded(NamedTuple):
     def upright(self, colours: str, **size: int) -> NDArray[np.uint8]:
         """The pixels as a player shows them. A phone saves them lying down, with the angle to turn by."""
         pixels = self.frame.to_ndarray(format=colours, interpolation="AREA", **size)  # type: ignore[arg-type]
-        return np.ascontiguousarray(np.rot90(pixels, round(self.frame.rotation / 90)), np.uint8)
+        return np.array(np.rot90(pixels, round(self.frame.rotation / 90)), np.uint8, order="C")
 
 
 def decode(file: IO[bytes]) -> Iterator[Decoded]:

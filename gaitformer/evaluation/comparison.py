@@ -77,7 +77,7 @@ def _files(path: Path) -> list[Path]:
 
 def _read(path: Path, row: str) -> _Result:
     content, scores = read_results(path), dict[str, Any]()
-    for key, value in content.items():
+    for key, value in sorted(content.items(), key=lambda pair: _order(pair[0])):
         if _METRIC.fullmatch(key) and isinstance(value, dict):  # one for each probe set
             scores |= {name + f" {key}" * (key != "rank1"): x for name, x in value.items()}
         elif _METRIC.fullmatch(key):
@@ -91,12 +91,19 @@ def _read(path: Path, row: str) -> _Result:
                     for x in ("rank1", "mAP")
                     if isinstance(own, dict) and x in own
                 }
-    valid = (x is None or (type(x) in (int, float) and math.isfinite(x)) for x in scores.values())
-    if not (scores and all(valid) and isinstance(content.get("protocol"), str)):
+    for name, score in scores.items():
+        if not (score is None or (type(score) in (int, float) and math.isfinite(score))):
+            raise InputError(f"{path}: the score {name} must be a number or null, got {score!r:.40}")
+    if not (scores and isinstance(content.get("protocol"), str)):
         raise InputError(
             f"{path} holds no scores; expected the JSON that `gaitformer eval` or `score` writes"
         )
     return _Result(path, row, content, {re.sub(r"rank(?=\d)", "Rank-", x): y for x, y in scores.items()})
+
+
+def _order(key: str) -> tuple[int, str]:
+    """The ranks rise, and come before mAP and mINP."""
+    return (int(key[4:]) if re.fullmatch(r"rank\d{1,4}", key) else 10**4), key
 
 
 def _check_comparable(results: list[_Result]) -> None:

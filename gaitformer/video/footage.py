@@ -108,7 +108,8 @@ def find_walks(
             own, reasons = passes(track)
             left_out += reasons
             inside = sum(x.problem != AT_THE_EDGE for x in track.sightings) + len(track.overlapped)
-            if own or inside >= MIN_SPAN:  # more than a passing shadow
+            moves = np.ptp([x.centre for x in track.sightings]) > track.height / 2
+            if own or (moves and inside >= MIN_SPAN):  # no passing shadow, nor the place where someone stood
                 in_view.append((track.sightings[0].number, track.last_noticed))
             if len(both := [x.number for x in track.sightings if x.problem == OVERLAPPING]) >= MIN_SPAN:
                 in_view.append((both[0], both[-1]))  # two who never came apart

@@ -23,6 +23,7 @@ _MAX_JERK = 0.12  # the same, within a stretch
 _EXPOSURE_SAMPLES = 48  # pixels along the longer side
 _WELL_INSIDE, _NEAR = np.ones((13, 13), np.uint8), np.ones((3, 3), np.uint8)
 RIM = 2  # pixels at the picture's edge, which many cameras leave dark
+_NEW_SCENE = 0.3  # of the picture: more than people cover, so the video has cut to another scene
 _REPLACED = 12  # grey levels
 
 
@@ -51,6 +52,8 @@ class Scene:
         layers = [_exposed(self._lay(_without_rim(shot.picture), shot.pose), like) for shot in shots]
         whole = np.pad(np.ones((height - 2 * RIM, width - 2 * RIM), np.uint8), RIM)
         seen = np.stack([self._lay(whole, shot.pose, cv2.BORDER_CONSTANT) for shot in shots]) > 0
+        alike = [np.mean(_change(x[::4, ::4], like[::4, ::4]) > 2 * _REPLACED) < _NEW_SCENE for x in layers]
+        seen &= np.array(alike)[:, None, None] | (sum(alike) < len(alike) / 3)  # not those across a cut
         seen |= ~seen.any(axis=0)  # there, the frames' edges are drawn out
         self._empty = _median(layers, seen)
         self._inside = cv2.erode(self._lay(whole, middle.pose, cv2.BORDER_CONSTANT), _WELL_INSIDE) > 0
@@ -82,6 +85,8 @@ class Scene:
         shown = (_change(earlier.picture, earlier.empty) < _REPLACED / 2).view(np.uint8)
         sure = self._lay(shown | people, pose, cv2.BORDER_CONSTANT) > 0
         wrong = cv2.dilate((sure & (_change(empty, self._empty) > _REPLACED)).view(np.uint8), _NEAR) > 0
+        if wrong.mean() > _NEW_SCENE:
+            return
         self._empty[wrong & sure] = empty[wrong & sure]
         covered = wrong | (self._lay(people, pose, cv2.BORDER_CONSTANT) > 0)
         self._noise[covered] = np.minimum(self._noise, self._lay(earlier.noise, pose))[covered]

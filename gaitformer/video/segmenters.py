@@ -94,6 +94,7 @@ class SegmentationModel:
 
     def __init__(self, source: str, label: str = "", device: str = "auto") -> None:
         with needs_extra("segmentation"):
+            from huggingface_hub import snapshot_download
             from transformers import AutoImageProcessor, AutoModelForSemanticSegmentation
         from safetensors import SafetensorError
 
@@ -102,10 +103,14 @@ class SegmentationModel:
         if source.startswith((".", "/", "~")) and not Path(source).is_dir():
             raise InputError(f"the segmentation model's folder {source} does not exist")
         try:
-            model, report = AutoModelForSemanticSegmentation.from_pretrained(
-                source, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+            is_local = Path(source).is_dir()
+            folder = (
+                source if is_local else snapshot_download(source, allow_patterns=["*.json", "*.safetensors"])
             )
-            self._prepare = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+            model, report = AutoModelForSemanticSegmentation.from_pretrained(
+                folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+            )
+            self._prepare = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"cannot load {source} as a semantic segmentation model: {cause}") from None

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.data.blobs import Box, Figure, blobs_in, gather
+from gaitformer.data.blobs import Box, Figure, blobs_in, gather, inside_border
 from gaitformer.data.videos import RATE
 from gaitformer.video.camera import Picture
 
@@ -17,6 +17,7 @@ MIN_HEIGHT = 24  # pixels
 AT_THE_EDGE, OVERLAPPING = "cut by the picture's edge", "overlapping another person"
 
 _MAX_FIGURES = 16
+_BLACK = 12  # grey levels
 _BULKY = 0.23  # area over height squared: most people have less
 _MAX_SIGHTINGS = 40 * RATE  # a longer track is handed on in pieces, so that memory stays bounded
 _PATIENCE, _PATIENCE_AT_THE_EDGE, _PATIENCE_IN_OVERLAP = RATE, 4, 3 * RATE  # frames without a sighting
@@ -171,21 +172,44 @@ def _sightings(number: int, picture: Picture, mask: NDArray[Any]) -> list[Sighti
     pixels = (mask != 0).view(np.uint8)
     figures = [x for x in gather(blobs_in(pixels), _MAX_FIGURES) if x.box.height >= MIN_HEIGHT]
     brightness = float(np.median(picture[::8, ::8])) + 10 if figures else 1
+    shown = _within_bars(picture) if figures else Box(0, 0, 0, 0)
     return [
-        _sighting(number, figure, pixels, picture[figure.box.region] / np.float32(brightness))._replace(
-            company=sum(x.box.height >= _LIKE_SIZED * figure.box.height for x in figures) > 1
-        )
+        _sighting(
+            number, figure, pixels, shown, picture[figure.box.region] / np.float32(brightness)
+        )._replace(company=sum(x.box.height >= _LIKE_SIZED * figure.box.height for x in figures) > 1)
         for figure in figures
     ]
 
 
-def _sighting(number: int, figure: Figure, pixels: NDArray[np.uint8], colours: NDArray[Any]) -> Sighting:
+def _within_bars(picture: Picture) -> Box:
+    """The picture without the black bars that pad it to another shape. They hide a body as its edge does."""
+    height, width, _ = picture.shape
+    padded = not (picture[0, 0] > _BLACK).any() and not (picture[-1, -1] > _BLACK).any()
+    if not (padded and (inner := inside_border(np.ascontiguousarray(picture[..., 1]), 0, _BLACK))):
+        return Box(0, 0, width, height)
+    rows, columns = inner
+    return Box(
+        columns.start + 1, rows.start + 1, columns.stop - columns.start - 2, rows.stop - rows.start - 2
+    )
+
+
+def _sighting(
+    number: int, figure: Figure, pixels: NDArray[np.uint8], shown: Box, colours: NDArray[Any]
+) -> Sighting:
     left, top, width, height = figure.box
     body = pixels[figure.box.region] & figure.drawn()
     trunk, legs = (np.s_[round(a * height) : round(b * height)] for a, b in ((0.18, 0.45), (0.58, 0.85)))
     look = np.array([cv2.mean(colours[rows], body[rows])[:3] for rows in (trunk, legs)], np.float32)
     centre = left + float(np.nonzero(body[: height // 2])[1].mean())
-    cut = min(left, top, pixels.shape[1] - left - width, pixels.shape[0] - top - height) == 0
+    cut = (
+        min(
+            left - shown.left,
+            top - shown.top,
+            shown.left + shown.width - left - width,
+            shown.top + shown.height - top - height,
+        )
+        <= 0
+    )
     problem = AT_THE_EDGE if cut else OVERLAPPING * (figure.bulk > _BULKY and _has_two_heads(body))
     bits = np.packbits(body, axis=1)
     return Sighting(number, figure.box, figure.area, centre, bits, look, figure.likeness(), problem)

@@ -83,7 +83,7 @@ def test_names_stay_text(result):
         ({"protocol": "ou-mvlp"}, r"different protocols \(casia-b; ou-mvlp\)"),
         ({"test_subjects": "075-100"}, "different test subjects"),
         ({"rank1": {"NM": 1}}, "different scores"),
-        ({"rank1": {"NM": "high", "CL": 1}}, "holds no scores"),
+        ({"rank1": {"NM": "high", "CL": 1}}, "the score NM must be a number"),
         ({"weights": "a-seed0"}, "same weights"),
         ({"recipe": "other"}, "more than the seed"),
     ],

@@ -11,6 +11,7 @@ import pytest
 import gaitformer
 from gaitformer.errors import InputError
 from gaitformer.inspection.walks import cycle_length
+from gaitformer.video.rendering import draw_scene, draw_walker
 from gaitformer.video.segment import read_record
 from tests.video.scenes import OTHER_CLOTHES, SIZE, Actor, film, leftwards, overlaps, pictures, rightwards
 
@@ -129,6 +130,26 @@ def test_someone_who_comes_towards_the_camera_does_not_melt_into_the_scene(found
     folders, record = found([actor])
     walks = {walk.direction: folder for walk, folder in zip(record.walks, folders, strict=True)}
     assert_shows(walks["towards the camera"], actor, 80)
+
+
+def test_black_bars_count_as_the_edge(found):
+    def bars(picture, time):
+        return picture * (abs(np.arange(SIZE[1]) - 100) < 70)[:, None]
+
+    (folder,), _ = found([leftwards()], effect=bars)
+    assert_shows(folder, leftwards(), 35)
+    assert not any(cv2.imread(str(file))[:, [31, 169]].any() for file in folder.iterdir())
+
+
+def test_a_cut_to_another_scene_loses_no_walk(found):
+    actors, other = [leftwards(), leftwards(4)], draw_scene(SIZE, np.random.default_rng(1))[::-1]
+
+    def cut(picture, time):
+        return picture if time < 4 else draw_walker(other, actors[1].mask(time))
+
+    folders, _ = found(actors, effect=cut)
+    for folder, actor in zip(folders, actors, strict=True):
+        assert_shows(folder, actor, 55)
 
 
 def test_a_run_among_walks_is_left_out(found):
