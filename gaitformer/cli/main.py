@@ -3,6 +3,8 @@
 The commands import torch only when they run, so that help and usage errors come at once.
 """
 
+import atexit
+import gc
 import io
 import sys
 from argparse import RawDescriptionHelpFormatter
@@ -46,6 +48,8 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log file's encoding may lack a subject's script
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:  # at exit, searching torch's objects for cycles would take a quarter of a short command
+        atexit.register(gc.freeze)
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown and args.command in ("train", "ablate") and unknown[0].startswith("--"):
