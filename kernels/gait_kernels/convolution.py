@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gait_kernels.clips import check_device
+from gait_kernels.launch import refuse_forward_mode
 from gait_kernels.maps import to_maps, to_pixels
 
 
@@ -86,6 +87,7 @@ def convolution_arguments(geometry: Sequence[int]) -> tuple[Any, ...]:
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous copy in `dtype`. One launch gives its gradient the weight's dtype and layout."""
+    refuse_forward_mode("around a convolution")
     return _CastWeight.apply(weight, dtype)
 
 

@@ -16,13 +16,17 @@ Result = TypeVar("Result")
 _NVTX_INSTALLED = find_spec("nvtx") is not None
 
 
-def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:
-    """Call a kernel's wrapper with dense tensors, on their own GPU, inside the range `gait_kernels:name`."""
+def refuse_forward_mode(name: str) -> None:
     if forward_ad._current_level >= 0:  # PyTorch would give the result a tangent of zero
         raise NotImplementedError(
             f"the Triton operator {name} has no forward-mode derivative: "
             "call torch.func.jvp or jacfwd inside `with gait_kernels.without_triton():`"
         )
+
+
+def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:
+    """Call a kernel's wrapper with dense tensors, on their own GPU, inside the range `gait_kernels:name`."""
+    refuse_forward_mode(name)
     on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
     with nvtx_range(name), on_device:
         return wrapper(*(_prepare(argument) for argument in (first, *others)))

@@ -268,6 +268,8 @@ class _Tiling:
         self.length = math.prod(kernel) * frames.shape[-1] + 1  # of a patch with its 1
         patch_tile = channel_tile(self.length, _PATCH_TILE)
         self.parts = triton.cdiv(self.length, patch_tile)
+        if time or self.parts > 1:  # their addresses take more registers
+            tile_rows = max(16, tile_rows // 2)
         pixels = max(tile_rows, _PIXELS_PER_SUM)
         self.blocks, self.chunks = triton.cdiv(count, pixels), triton.cdiv(channels, tile)
         self.sizes = (count, *steps, along_time, rows, columns, frames.shape[-1], patch, channels)
