@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from gait_kernels.backend import is_eager_cpu_training
 from gait_kernels.batch_norm.reference import Statistics, norm_backward, normalized, statistics_of
@@ -20,7 +21,8 @@ def norm_activate_both(
     maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: float
 ) -> tuple[Tensor, Tensor]:
     applies = pool == 2 and is_eager_cpu_training(maps) and getattr(norm, "exact_sums", True)
-    if not (applies and (norm.weight > 0).all()):
+    # Tensors that are only counted have no values to look at.
+    if not applies or isinstance(maps, FakeTensor) or not (norm.weight > 0).all():
         return reference.norm_activate_both(maps, norm, pool, conv, slope)
     maps = maps.contiguous(memory_format=torch.channels_last)
     pooled = _PoolThenNormalize.apply(maps, norm.weight, norm.bias, statistics_of(maps, norm))
