@@ -25,7 +25,7 @@ bench: $(READY)
 
 # For the stages of `python bench/gpu.py` that need more than torch, on a machine without a network. It names
 # the PACKAGES that it lacks.
-PACKAGES ?= jsonargparse nvtx
+PACKAGES ?= jsonargparse nvtx tabulate
 WHEEL_PYTHON ?= 3.12
 wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEEL_PYTHON) \

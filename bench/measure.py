@@ -61,7 +61,10 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         run()
-        return torch.cuda.max_memory_allocated(device) - before
+        # A CUDA graph allocates nothing as it replays: it works in a pool that it keeps to itself.
+        pools = [x for x in torch.cuda.memory_snapshot() if tuple(x["segment_pool_id"]) != (0, 0)]
+        kept = sum(x["total_size"] - x["allocated_size"] for x in pools)
+        return torch.cuda.max_memory_allocated(device) - before + kept
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
     assert profile.kineto_results is not None
