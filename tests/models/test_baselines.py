@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from gaitformer.config.files import dump_config
+from gaitformer.fusion.tam import run_blocks
 from gaitformer.models import chunks
 from gaitformer.models.backbones import gaitgl
 from gaitformer.models.complexity import count_model
@@ -166,7 +167,7 @@ def test_the_complexity_table(tmp_path, capsys, monkeypatch):
         "7.99",
     ]
 
-    monkeypatch.setattr("gaitformer.fusion.tpa.run_block", lambda _, tokens, __: tokens)
+    monkeypatch.setattr("gaitformer.fusion.tpa.run_blocks", lambda *x: 1.1 * run_blocks(*x))
     assert gaitformer("complexity", tmp_path / "full") == 1
     assert "the fused path is off" in capsys.readouterr().err
 
