@@ -16,6 +16,7 @@ from gaitformer.cli.options import Parser, add_plugin
 from gaitformer.cli.streams import outliving_the_terminal
 from gaitformer.config.settings import unknown_setting
 from gaitformer.console import exit_status, print_error
+from gaitformer.registry import plugins
 
 # Each is a module of this package, with a docstring for its help, `add_arguments` and `run`.
 _COMMANDS = "demo segment prepare inspect train import eval score compare embed enroll identify export"
@@ -45,11 +46,17 @@ def build_parser() -> Parser:
     return parser
 
 
+def _skip_the_last_collection() -> None:
+    """At exit, searching torch's objects for cycles would take a quarter of a short command."""
+    if not (plugins or "triton" in sys.modules):  # a plugin may have open files, and triton reports leaks
+        gc.freeze()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log file's encoding may lack a subject's script
         sys.stdout.reconfigure(errors="backslashreplace")
-    if argv is None:  # at exit, searching torch's objects for cycles would take a quarter of a short command
-        atexit.register(gc.freeze)
+    if argv is None:
+        atexit.register(_skip_the_last_collection)
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown and args.command in ("train", "ablate") and unknown[0].startswith("--"):

@@ -1,7 +1,7 @@
 """A convolution in int8 on a CPU, run by oneDNN: unsigned inputs, signed weights and 32-bit sums."""
 
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -95,7 +95,7 @@ class Int8:
         onednn, geometry, own = torch.ops.onednn, (*split_geometry(self.conv.geometry()), 1), self.grid.zero
         reorder = partial(onednn.qconv_prepack, self._integers, scale, 1.0, own, *geometry, levels.shape)
         weights = self._weight.for_input(levels, reorder), scale, torch.zeros_like(scale, dtype=torch.long)
-        output = 1.0, zero, dtype, "none", (), None  # its scale, zero and type, and no activation
+        output: Any = 1.0, zero, dtype, "none", (), None  # its scale, zero and type, and no activation
         return onednn.qconv_pointwise(levels, 1.0, own, *weights, bias, *geometry, *output)
 
 
