@@ -59,7 +59,7 @@ def outs(tmp_path_factory, walkers, run):
     ("name", "size", "tolerance"),
     [
         (name, size, 1e-10)
-        for name in ("reference", "fused", "stem algebra", "chunks", "gaitgl")
+        for name in ("reference", "fused", "stem algebra", "chunks", "recipe", "gaitgl")
         for size in (2, 3)
     ]
     + [("triton", 2, 1e-4)] * bool(TRITON),
