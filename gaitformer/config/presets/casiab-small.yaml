@@ -1,4 +1,4 @@
-# A narrow model that trains in 20 minutes on 2 CPU cores. docs/accuracy.md says what each choice adds.
+# A narrow model with our recipe, for a CPU. docs/accuracy.md says what each choice adds.
 steps: 13000
 precision: fastest
 test_frames: 0
