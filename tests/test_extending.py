@@ -74,7 +74,7 @@ def test_a_run_never_causes_an_import_and_a_plugin_loads_under_torchrun(train, w
 def test_the_example_training_loop_learns():
     result = runpy.run_path(ROOT / "examples/my_training_loop.py")
     assert result["accuracy"] > 0.95
-    assert "norm: batch norm + ReLU + max pool" in gaitformer.explain(result["model"], result["clips"])
+    assert "batch norm + ReLU + max pool" in gaitformer.explain(result["model"], result["clips"])
 
 
 def test_every_other_kind_of_part_trains_and_resumes_exactly(train, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ Sides = tuple[Iterable[object], Iterable[object]]  # the training and the test s
 
 _SAMPLED_PATHS = 5000
 
+OPENGAIT_GRID = ("evaluate_indoor_dataset", "identification")  # the second is the older name
+
 
 class Dataset:
     r"""Describes a data set. Subclass it, set the attributes that you need, and register the class.
@@ -37,6 +39,8 @@ class Dataset:
         align_images: Whether to align image files even if they have the size of aligned frames.
         file: A regular expression for the name of a sequence's array of silhouettes. No other array is read.
         ignored_folders: The names of folders that hold no silhouettes, such as poses.
+        opengait_evaluators: The values of `eval_func` in OpenGait's configs that the protocol stands for.
+        opengait_file: The silhouettes' place among the sorted files of a sequence in OpenGait's tree.
 
     Example:
         @gaitformer.register("dataset", "corridor")
@@ -47,6 +51,8 @@ class Dataset:
     """
 
     title = example = signature = same_people_as = file = ""
+    opengait_evaluators: tuple[str, ...] = ()
+    opengait_file = 0
     layout: str | tuple[str, ...] = ()
     protocol: Any = None
     ranges: tuple[str, str] | None = None

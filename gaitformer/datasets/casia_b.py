@@ -2,7 +2,7 @@
 
 import re
 
-from gaitformer.data.description import Dataset
+from gaitformer.data.description import OPENGAIT_GRID, Dataset
 from gaitformer.data.sequence import Label
 from gaitformer.evaluation.cross_view import CrossView
 from gaitformer.registry import register
@@ -11,6 +11,7 @@ from gaitformer.registry import register
 @register("dataset", "casia-b")
 class CasiaB(Dataset):
     title, published = "CASIA-B", True
+    opengait_evaluators = OPENGAIT_GRID
     layout = r"(?P<subject>\d+)/(?P<condition>[^/]+)/(?P<view>[^/]+)"
     example = "<subject>/<condition>/<view>, such as 001/nm-01/090"
     signature = r"\d+/(nm|bg|cl)-\d\d/[^/]+"

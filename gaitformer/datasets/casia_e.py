@@ -1,6 +1,6 @@
 """CASIA-E: 1,014 subjects in three outdoor scenes, seen by high (H) and low (L) cameras."""
 
-from gaitformer.data.description import Dataset
+from gaitformer.data.description import OPENGAIT_GRID, Dataset
 from gaitformer.data.sequence import Label
 from gaitformer.evaluation.cross_view import CrossView
 from gaitformer.registry import register
@@ -14,6 +14,7 @@ def _conditions(scenes: str, walk: str) -> str:
 @register("dataset", "casia-e")
 class CasiaE(Dataset):
     title, published = "CASIA-E", True
+    opengait_evaluators = OPENGAIT_GRID
     layout = r"(?P<subject>\d+)/(?P<condition>[HL][-_]scene\d[^/]+)/(?P<view>[^/]+)"
     example = "<subject>/<condition>/<view>, such as 201/H-scene1-nm-1/000"
     ranges = "001-200", "201-1014"

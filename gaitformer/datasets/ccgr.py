@@ -75,6 +75,7 @@ def _report(pairs: dict[int, dict[str, dict[str, float]]]) -> Report:
 @register("dataset", "ccgr")
 class Ccgr(Dataset):
     title, published = "CCGR", True
+    opengait_evaluators = ("evaluate_CCGR",)
     layout = r"(?P<subject>\d+)/(?P<condition>[A-Z]+\d)/(?P<view>[^/]+\.avi)"
     example = "<subject>/<condition>/<view>.avi, such as 601/NM1/0_4.avi"
     signature = r"\d+/[A-Z]+\d/(\d+(_5)?_\d|over)\.avi"
@@ -93,6 +94,7 @@ class Ccgr(Dataset):
 @register("dataset", "ccgr-mini")
 class CcgrMini(Ccgr):
     title, same_people_as, needs_partition = "CCGR-Mini", "ccgr", True
+    opengait_evaluators = ("evaluate_CCGR_MINI",)
     ranges = None
     protocol = Retrieval(across_views=False, needs_list=True)
 

@@ -42,6 +42,7 @@ class CcpgProtocol(CrossView):
 @register("dataset", "ccpg")
 class Ccpg(Dataset):
     title, published = "CCPG", True
+    opengait_evaluators = ("evaluate_CCPG",)
     layout = r"(?P<subject>\d{3})/(?P<condition>U\d_D\d[^/]*)/(?P<view>[^/]+)"
     example = "<subject>/<clothes>/<camera>_<take>, such as 100/U0_D0_BG/01_0"
     file = r".*-aligned-sils\.pkl|[\d_]+\.pkl"  # 01_0-sils.pkl has the same size, but is not aligned

@@ -11,6 +11,7 @@ from gaitformer.registry import register
 @register("dataset", "gait3d")
 class Gait3D(Dataset):
     title, published, needs_partition = "Gait3D", True, True
+    opengait_evaluators = ("evaluate_Gait3D",)
     layout = r"(?P<subject>\d+)/(?P<condition>[^/]+)/(?P<view>[^/]+)"
     example = "<subject>/<camera and video>/<sequence>, such as 0000/camid0_videoid2/seq0"
     signature = r"\d+/camid\d+_videoid\d+/seq\d+"

@@ -95,6 +95,12 @@ class GrewProtocol(Protocol):
 @register("dataset", "grew")
 class Grew(Dataset):
     title, published, protocol = "GREW", True, GrewProtocol()
+    opengait_evaluators = (
+        "GREW_submission",
+        "evaluate_real_scene",
+        "identification_GREW_submission",
+        "identification_real_scene",
+    )
     layout = (  # `view` holds the sequence's name
         r"(train|gallery)/(?P<subject>\d+)/(?P<view>[^/]+)",
         r"(?P<subject>probe)/(03/)?(?P<view>[^/]+)",

@@ -1,6 +1,6 @@
 """OU-MVLP: 10,307 subjects, each seen from 14 views in two walks."""
 
-from gaitformer.data.description import Dataset, Sides
+from gaitformer.data.description import OPENGAIT_GRID, Dataset, Sides
 from gaitformer.data.sequence import Label
 from gaitformer.evaluation.cross_view import CrossView
 from gaitformer.registry import register
@@ -12,6 +12,7 @@ _VIEWS = (*range(0, 91, 15), *range(180, 271, 15))
 @register("dataset", "ou-mvlp")
 class OuMvlp(Dataset):
     title, published = "OU-MVLP", True
+    opengait_evaluators = OPENGAIT_GRID
     layout = (
         r"Silhouette_(?P<view>\d{3})-(?P<condition>0[01])/(?P<subject>\d+)",
         r"(?P<subject>\d+)/(?P<condition>0[01])/(?P<view>\d{3})",

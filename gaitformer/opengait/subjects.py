@@ -22,12 +22,12 @@ class Subjects(NamedTuple):
 def training_subjects(data: Data, given: Path | None, classes: int) -> Subjects:
     """`given` is the partition file that the user names. `classes` is 0 for a model without a classifier."""
     dataset = dataset_named(data.dataset)
-    split, unknown = SplitConfig(data.dataset), Stage(data.dataset, [], [], [], unlisted="unknown")
+    split, unknown = SplitConfig(dataset.name), Stage(dataset.name, [], [], [], unlisted="unknown")
     # A file that names two data sets may have been edited to test on the second, after training on the first.
-    earlier = () if data.named in (data.dataset, "custom") else (replace(unknown, dataset=data.named),)
+    earlier = () if data.named in (dataset.name, "auto") else (replace(unknown, dataset=data.named),)
     if file := given or (data.partition if data.partition and data.partition.is_file() else None):
         partition = read_partition(file)
-        stage = Stage(data.dataset, sorted(partition.train), [], [])
+        stage = Stage(dataset.name, sorted(partition.train), [], [])
         summary = f"Training subjects: the {len(partition.train):,} of {file}."
         return Subjects(replace(split, partition=PARTITION), partition, Seen((*earlier, stage)), summary)
 

@@ -59,7 +59,7 @@ def train(
     """
     overrides = dotted_settings(settings | ({"split.partition": str(partition)} if partition else {}))
     folder, first = Path(out), Path(init) if init else None
-    check_exists(Path(data), Path(partition) if partition else None)
+    check_exists(Path(data), Path(named) if (named := overrides.get("split.partition")) else None)
     resuming = resume and has_begun(folder)
     if not resuming:
         check_unused(folder)

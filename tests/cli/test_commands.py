@@ -99,7 +99,7 @@ EVAL = "eval {run} --data {data}"
         ("score {config} --protocol casia-b", "not a .npz file"),
         ("prepare {data} {out} --partition {config}", "header names a training column"),
         ("prepare {data} {out} --test-share 0.5", "a seeded split is for own data"),
-        (f"{TRAIN} --model.temporal motion", "The known ones are decoder, max"),
+        (f"{TRAIN} --model.temporal motion", "no temporal called 'motion'. The known ones are"),
         (f"{TRAIN} --model.temporal max --model.position afpe", "needs model.temporal tam or decoder"),
         (f"{TRAIN} --model.architecture gaitset --loss.classifier arcface", "which has no classifier"),
         (

@@ -184,6 +184,9 @@ def test_no_data_set_s_name_is_used_outside_its_description():
         "casia-b",
     ]
     sources = {path: path.read_text(encoding="utf-8") for path in (ROOT / "gaitformer").rglob("*.py")}
+    for path in (ROOT / "gaitformer/config/opengait").glob("*.py"):
+        # In OpenGait's files, one `dataset_name` is the default, and two choose the deeper GaitGL.
+        sources[path] = re.sub('"(CASIA-B|OUMVLP|GREW)"', '""', sources[path])
     for name in registry.names("dataset"):
         home = ROOT / f"{registry.lookup('dataset', name).__module__.replace('.', '/')}.py"
         assert [path for path, text in sources.items() if mentions(text, name)] == [home], name

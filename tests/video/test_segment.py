@@ -18,14 +18,14 @@ from tests.video.scenes import Actor, film, leftwards, overlaps, pictures
 av = pytest.importorskip("av")
 
 
-@gaitformer.register("segmenter", "dark")
-def dark(frames, below: int = 85, leave_out: int = 0):
+@gaitformer.register("segmenter", "dim")
+def dim(frames, below: int = 85, leave_out: int = 0):
     for index, frame in enumerate(frames):
         if index >= leave_out:
             yield frame[..., 1] < below
 
 
-DARK = ["--segmenter", "dark", "--segmenter.below", "70"]
+DIM = ["--segmenter", "dim", "--segmenter.below", "70"]
 
 
 def test_bad_videos_are_named_and_the_others_done(videos, tmp_path, capsys):
@@ -39,13 +39,13 @@ def test_bad_videos_are_named_and_the_others_done(videos, tmp_path, capsys):
     for name, content in bad.items():
         (tmp_path / name).write_bytes(content)
     given = [*(tmp_path / name for name in bad), tmp_path / "missing.mp4", videos / "ann.mp4"]
-    assert command("segment", *given, "--out", tmp_path / "out", *DARK) == 3
+    assert command("segment", *given, "--out", tmp_path / "out", *DIM) == 3
     errors = capsys.readouterr().err
     assert all(f"{name}: truncated" in errors for name in bad) and "missing.mp4: does not exist" in errors
     written = sorted(x.relative_to(tmp_path / "out").as_posix() for x in tmp_path.glob("out/*/*"))
     assert written == ["ann/walk-0001", "ann/walk-0002", "ann/walks.json"]
     record = json.loads((tmp_path / "out/ann/walks.json").read_text())
-    assert record["segmenter"] == {"name": "dark", "resolution": 360, "below": 70}
+    assert record["segmenter"] == {"name": "dim", "resolution": 360, "below": 70}
     for walk, folder in zip(record["walks"], sorted(tmp_path.glob("out/ann/walk-*")), strict=True):
         numbers = sorted(int(x.stem) for x in folder.iterdir())
         assert (numbers[0] / 25, numbers[-1] / 25, len(numbers)) == (
@@ -60,14 +60,14 @@ def test_videos_of_one_name_are_kept_apart_and_only_their_own_results_replaced(v
     for path in paths:
         path.parent.mkdir(exist_ok=True)
         shutil.copy(videos / "ann.mp4", path)
-    folders = {x.parent.relative_to(out).as_posix() for x in gaitformer.segment(paths, out, "dark").walks}
+    folders = {x.parent.relative_to(out).as_posix() for x in gaitformer.segment(paths, out, "dim").walks}
     assert folders == {"a/x", "b/x-mp4", "b/x-mov"}
-    assert gaitformer.segment(paths[0], out / "a", "dark").walks
+    assert gaitformer.segment(paths[0], out / "a", "dim").walks
     with pytest.raises(InputError, match="holds the walks of another video"):
-        gaitformer.segment(paths[1], out / "a", "dark")
+        gaitformer.segment(paths[1], out / "a", "dim")
     (notes := out / "a/x/walk-0001/notes.txt").write_text("mine")
     with pytest.raises(InputError, match="not overwritten"):
-        gaitformer.segment(paths[0], out / "a", "dark")
+        gaitformer.segment(paths[0], out / "a", "dim")
     assert notes.read_text() == "mine"
 
 
@@ -78,7 +78,7 @@ def test_videos_of_one_name_are_kept_apart_and_only_their_own_results_replaced(v
         (["--segmenter.below", "1"], "no setting below"),
         (["--segmenter.sensitivity", "high"], "must be a number"),
         (["--segmenter", "model"], "needs a value for --segmenter.source"),
-        (["--segmenter", "dark", "--segmenter.leave-out", "2"], "a mask for each frame"),
+        (["--segmenter", "dim", "--segmenter.leave-out", "2"], "a mask for each frame"),
     ],
 )
 def test_a_wrong_segmenter_is_refused(videos, tmp_path, capsys, options, message):

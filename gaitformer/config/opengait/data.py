@@ -1,48 +1,37 @@
 """OpenGait's `data_cfg` and `evaluator_cfg`: the data set, its split, and how embeddings are scored."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+from gaitformer import registry
 from gaitformer.config.opengait.keys import Keys
 from gaitformer.config.opengait.models import Settings
 from gaitformer.config.opengait.recipe import BOOKKEEPING, transform_settings
-
-_GRID = ("evaluate_indoor_dataset", "identification")  # the second is the older name
 
 
 class Benchmark(NamedTuple):
     name: str  # ours
     evaluators: tuple[str, ...]  # the values of `eval_func` that our protocol for it stands for
-    silhouettes: int = 0  # their file's place among a sequence's sorted files
+    silhouettes: int  # their file's place among a sequence's sorted files
 
 
-_BENCHMARKS = {
-    "CASIA-B": Benchmark("casia-b", _GRID),
-    "OUMVLP": Benchmark("ou-mvlp", _GRID),
-    "CASIA-E": Benchmark("casia-e", _GRID),
-    "SUSTECH1K": Benchmark("sustech1k", _GRID, silhouettes=6),
-    "CCPG": Benchmark("ccpg", ("evaluate_CCPG",)),
-    "CCGR": Benchmark("ccgr", ("evaluate_CCGR",)),
-    "CCGR-MINI": Benchmark("ccgr-mini", ("evaluate_CCGR_MINI",)),
-    "GAIT3D": Benchmark("gait3d", ("evaluate_Gait3D",)),
-    "GREW": Benchmark(
-        "grew",
-        (
-            "GREW_submission",
-            "evaluate_real_scene",
-            "identification_GREW_submission",
-            "identification_real_scene",
-        ),
-    ),
-}
+def _benchmarks() -> list[Benchmark]:
+    described = {name: registry.lookup("dataset", name) for name in registry.names("dataset")}
+    return [Benchmark(name, x.opengait_evaluators, x.opengait_file) for name, x in described.items()]
 
 
 def _benchmark(name: str) -> Benchmark | None:
-    return _BENCHMARKS.get(name.upper().removesuffix("_INCLUDE_005").replace("_", "-"))
+    """OpenGait's names are ours, but for case and dashes."""
+
+    def letters(text: str) -> str:
+        return re.sub("[-_]", "", text.upper().removesuffix("_INCLUDE_005"))
+
+    return next((x for x in _benchmarks() if x.evaluators and letters(x.name) == letters(name)), None)
 
 
 class Data(NamedTuple):
-    """What a file says of its data. Data sets have our names, and "custom" is any that we do not know."""
+    """What a file says of its data. Data sets have our names, and "auto" is any that we do not know."""
 
     named: str  # by `dataset_name`, which in OpenGait is little more than a label
     dataset: str  # the one that the partition file splits
@@ -62,10 +51,10 @@ def read_data(data: Keys, evaluator: Keys, path: Path) -> Data:
     data.refuse_unread()
 
     if "eval_func" in evaluator:
-        known = [tested] if tested else _BENCHMARKS.values()
+        known = [tested] if tested else _benchmarks()
         supported = dict.fromkeys(function for x in known for function in x.evaluators)
         evaluator.one_of("eval_func", *supported, why="each data set is scored by its own protocol")
-    first, second = (x.name if x else "custom" for x in (named, split))
+    first, second = (x.name if x else "auto" for x in (named, split))
     return Data(first, second, partition, official is not None)
 
 
