@@ -258,6 +258,14 @@ def stem(setup: Setup, contender: Contender, pool: int = 1) -> Work:
     norm = setup.place(off_the_grid(first.apply(frames[:64].float())))
     function = _operation(contender, stem_activate, gait_kernels.stem_activate)
     grad = to_maps(setup.random(len(frames), *pooled_size((height, width), pool), channels))
+    if pool > 1 and not gait_kernels.uses_triton(setup.device):
+        # With these weights, different patches tie. Folding the norm rounds them apart, and either may win.
+        maps = (
+            first.apply(frames.to(first.weight.dtype)).double() * norm.weight.detach().sign()[:, None, None]
+        )
+        ramp = torch.linspace(0, 0.1, height * width, device=setup.device).view(height, width)
+        picks = [F.max_pool2d(maps + x, pool, 2, pool - 2, return_indices=True)[1] for x in (ramp, -ramp)]
+        grad *= picks[0] == picks[1]
     leaves = {"convolution": [first.weight], "norm": norm.parameters()}
     return _forward_backward(lambda: function(frames, first, norm, pool, None, 0.01)[0], [grad], **leaves)
 
