@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 from gait_kernels import without_triton
 from gaitformer.config.model import ModelConfig
 from gaitformer.devices import full_precision
-from gaitformer.fusion.transform import fuse
+from gaitformer.fusion.transform import TPA, fuse
 from gaitformer.models.model import GaitModel
 
 TARGET = GPUTarget("cuda", 90, 32)
@@ -91,6 +91,7 @@ def compile_kernels(source):
 
 def main(path, clips):
     sources = []
+    fuse(TPA(8, blocks=1))  # its first call runs TPA on the CPU, which the stand-ins cannot
     stand_in_for_the_driver(sources)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.device("cuda:0"):
         model = GaitModel(ModelConfig()).eval()

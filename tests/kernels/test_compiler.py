@@ -61,7 +61,8 @@ def test_what_a_v100_or_a_t4_launches_fits_its_shared_memory(target, shared):
 def test_torch_compile_builds_the_model_for_a_gpu(path, clips):
     output = run_python("-m", "tests.kernels.fake_cuda", path, clips, CUDA_VISIBLE_DEVICES="").stdout
     built = json.loads(output.splitlines()[-1])
-    ours = ["horizontal_pool", "norm_activation", "streams_attend", "streams_prepare"]
+    ours = ["add_norm", "bias_gelu", "horizontal_pool", "merge_streams", "norm_activation"]
+    ours += ["streams_attend", "streams_prepare"]
     assert built["kernels"] > 0 and built["operators"] == (ours if path == "fused" else [])
 
 
