@@ -34,6 +34,7 @@ from gaitformer.devices import DTYPES, autocast
 from gaitformer.errors import CannotCapture
 from gaitformer.fusion.agreement import Results, off_the_grid, tied_maps
 from gaitformer.models.model import GaitModel
+from gaitformer.models.temporal.tam import CrossAttention
 from gaitformer.training.replay import Replayer
 from gaitformer.training.step import Batch, Stepper
 
@@ -132,12 +133,29 @@ def make_setup(size: Size, device: torch.device, precision: str, clips: int | No
     return Setup(size, device, DTYPES[precision], *counts, size.config.batch.frames)
 
 
+class _WrittenOutAttention(CrossAttention):
+    """SDPA's kernels pad one query to a tile of many. The compiler fuses these sums, and pads nothing."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        scores = (q[:, :, :, None] * k[:, :, None]).sum(dim=4) * q.shape[3] ** -0.5
+        weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(dim=3)
+        return (weights[..., None] * v[:, :, None]).sum(dim=3).to(v.dtype)
+
+
 class Contender(NamedTuple):
     """One way to run a case: the fused or the plain function, and then `transform` of it, if there is one."""
 
     fused: bool
     transform: Callable[..., Any] | None = None
     tolerance: float = 0.0  # the relative error that it may have by design, as int8 would
+    written_out: bool = False  # attention is a softmax between two sums of products, in place of SDPA
+
+    def adapt(self, module: Any) -> Any:
+        """Make a new plain module this contender's, in place."""
+        for layer in module.modules():
+            if self.written_out and isinstance(layer, CrossAttention):
+                layer.__class__ = _WrittenOutAttention
+        return fuse(module) if self.fused else module
 
     def prepare(self, function: Any, **options: Any) -> Any:
         return self.transform(function, **options) if self.transform else function
@@ -148,11 +166,13 @@ _without_triton: Any = gait_kernels.without_triton()  # as a decorator, it appli
 CONTENDERS = {
     "reference": Contender(fused=False),
     "compiled": Contender(False, _compile),
+    "written-out": Contender(False, _compile, written_out=True),
     "algebra": Contender(True, lambda function: _without_triton(_compile(function))),
     "fused": Contender(fused=True),
     "fused+compile": Contender(True, _compile),
 }
 EAGER = ("reference", "fused")
+COMPILED = ("compiled", "written-out")  # the plain model under torch.compile. The faster one is the rival
 
 
 class Work(NamedTuple):
@@ -244,7 +264,11 @@ def norm_activation(setup: Setup, contender: Contender, pool: int = 2) -> Work:
 
 
 def horizontal_pool(setup: Setup, contender: Contender) -> Work:
-    maps, norm = _maps_and_norm(setup, setup.size.last_maps)
+    """A frame's pixels all differ, since eager and compiled PyTorch share a tie's gradient differently."""
+    (channels, height, width), count = setup.size.last_maps, setup.clips * setup.frames
+    ranks = torch.rand(count, height * width, channels, device=setup.device).argsort(dim=1)
+    maps = to_maps((ranks.view(count, height, width, channels) - height * width // 2) / 32).to(setup.dtype)
+    norm = setup.place(off_the_grid(maps, zero_at=1 / 64))
     function = _operation(contender, pool_bands, gait_kernels.pool_bands)
     forward = partial(function, maps, setup.frames, setup.size.bands, norm)
     return _forward_backward(forward, [setup.features()], maps=[maps], norm=norm.parameters())
@@ -294,7 +318,7 @@ def arcface(setup: Setup, contender: Contender) -> Work:
 def tpa(setup: Setup, contender: Contender) -> Work:
     size = setup.size
     shape: dict[str, Any] = {"heads": size.heads, "blocks": size.blocks, "ffn_width": size.ffn_width}
-    module = setup.place(TPA(size.last_maps[0], contender.fused, **shape))
+    module = contender.adapt(setup.place(TPA(size.last_maps[0], **shape)))
     function, features, numbers = contender.prepare(module), setup.features(), setup.frame_numbers()
 
     def forward() -> Tensor:
@@ -313,8 +337,7 @@ def _batch(setup: Setup, config: Config) -> Batch:
 
 
 def _model(setup: Setup, contender: Contender, config: ModelConfig) -> GaitModel:
-    model = setup.place(GaitModel(config))
-    return fuse(model) if contender.fused else model
+    return contender.adapt(setup.place(GaitModel(config)))
 
 
 def stepper_and_batch(setup: Setup, contender: Contender) -> tuple[Stepper, Batch]:
@@ -386,7 +409,7 @@ class Case:
     most_clips: int | None = None
     changes: dict[str, Any] = field(default_factory=dict)  # to the fields of the run's `Setup`
     # On an H100 in bf16 at 256 clips: the speed-up that `fused` should reach over each rival, and under
-    # "memory", the largest share that it should take of the reference's peak.
+    # "memory", the largest share that it should take of the reference's peak. "compiled" is all of COMPILED.
     targets: dict[str, float] = field(default_factory=dict)
     tolerance: float = 0.0  # for work that rounding moves by more than its precision usually allows
     huge: bool = False  # too large to run in a wider precision, so `fused` is checked against the reference
@@ -401,26 +424,37 @@ class Case:
 
 
 _WITH_ALGEBRA = ("reference", "compiled", "algebra", "fused")
+_WITH_SOFTMAX, _WITH_BOTH = ("reference", *COMPILED, "fused"), ("reference", *COMPILED, "algebra", "fused")
 # The most telling cases come first, in case a run is cut short.
 MODEL_CASES = {
     "training_step": Case(
         "Training step",
         training_step,
-        (*_WITH_ALGEBRA, "fused+compile"),
+        (*_WITH_BOTH, "fused+compile"),
         heavy=True,
         targets={"reference": 2.8, "compiled": 2, "memory": 0.4},
         tolerance=1e-3,  # rounding can switch a maximum, a LeakyReLU or a triplet
     ),
-    "tpa": Case("TPA", tpa, _WITH_ALGEBRA, targets={"reference": 6, "compiled": 3, "algebra": 1.5}),
+    "tpa": Case("TPA", tpa, _WITH_BOTH, targets={"reference": 6, "compiled": 3, "algebra": 1.5}),
     "embedding": Case(
-        "Embedding", embedding, _WITH_ALGEBRA, heavy=True, targets={"reference": 2, "compiled": 1.3}
+        "Embedding", embedding, _WITH_BOTH, heavy=True, targets={"reference": 2, "compiled": 1.3}
     ),
     "one_clip": Case(
-        "Embedding one clip", embedding, changes={"clips": 1}, targets={"reference": 5, "compiled": 1}
+        "Embedding one clip",
+        embedding,
+        _WITH_SOFTMAX,
+        changes={"clips": 1},
+        targets={"reference": 5, "compiled": 1},
     ),
-    "replayed_step": Case("Training step as a graph", replayed_step, heavy=True, tolerance=1e-3),
+    "replayed_step": Case(
+        "Training step as a graph", replayed_step, _WITH_SOFTMAX, heavy=True, tolerance=1e-3
+    ),
     "replayed_small_step": Case(
-        "Training step as a graph, 8 clips", replayed_step, changes={"clips": 8}, tolerance=1e-3
+        "Training step as a graph, 8 clips",
+        replayed_step,
+        _WITH_SOFTMAX,
+        changes={"clips": 8},
+        tolerance=1e-3,
     ),
 }
 RESIDUAL_CASES = {
@@ -449,7 +483,7 @@ OPERATION_CASES = {
     "horizontal_pool": Case("Horizontal pooling", horizontal_pool, heavy=True),
     "position_add": Case("Position add", position_add),
     "decomposition": Case("Decomposition", decomposition),
-    "cross_attention": Case("Cross-attention", cross_attention),
+    "cross_attention": Case("Cross-attention", cross_attention, _WITH_ALGEBRA),
 }
 CASES = MODEL_CASES | RESIDUAL_CASES | OPERATION_CASES
 TRAINING_CASES = [case for case in CASES.values() if case.builder is training_step]

@@ -42,7 +42,17 @@ if __name__ == "__main__":  # measure this checkout, whether or not it is instal
 import torch
 
 from bench import workers
-from bench.cases import CASES, MODEL_CASES, OPERATION_CASES, PAPER, RESIDUAL_CASES, TINY, Case, make_setup
+from bench.cases import (
+    CASES,
+    COMPILED,
+    MODEL_CASES,
+    OPERATION_CASES,
+    PAPER,
+    RESIDUAL_CASES,
+    TINY,
+    Case,
+    make_setup,
+)
 from bench.measure import Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import Record, format_tables, plot, write_tuned
 from bench.run import RUN_TRITON, measure_section
@@ -53,7 +63,7 @@ from gaitformer.cores import cores
 from gaitformer.devices import pick_precision
 from gaitformer.outputs import write_atomically
 
-HEADLINE = [CASES["tpa"], replace(CASES["training_step"], contenders=("reference", "compiled", "fused"))]
+HEADLINE = [CASES["tpa"], replace(CASES["training_step"], contenders=("reference", *COMPILED, "fused"))]
 _HEADLINE_SECONDS = 120  # from then on, a rival that is still compiling no longer holds up the others
 _ENDING_SECONDS = 15  # kept back for starting Python, and for the plot
 _SCORING_SECONDS = 60
@@ -261,7 +271,7 @@ def parse_arguments(argv: list[str] | None) -> Namespace:
     add("part", nargs="?", choices=PARTS, default="first")
     add("--out", type=_absolute, required=True, metavar="DIR", help="a new or empty folder")
     add("--minutes", type=float, metavar="M", help="the time limit (default: 9; to rehearse, 60)")
-    add("--rehearse", action="store_true", help="run on the CPU, at toy sizes")
+    add("--rehearse", action="store_true", help="run on the CPU, in bf16 at toy sizes")
     add("--data", type=_absolute, metavar="PATH", help="train: CASIA-B, as a store or a source")
     add("--run", type=_absolute, metavar="RUN", help="train: keep or continue the runs RUN and RUN-plus")
     add("--steps", type=int, metavar="N", help="train: by default, as many as fit the time")
@@ -292,7 +302,7 @@ def save(out: Path, record: Record) -> None:
 def main(argv: list[str] | None = None) -> int:
     started, args = time.monotonic(), parse_arguments(argv)
     size, device = (TINY, torch.device("cpu")) if args.rehearse else (PAPER, torch.device("cuda"))
-    setup = make_setup(size, device, pick_precision("auto", device))
+    setup = make_setup(size, device, "bf16" if args.rehearse else pick_precision("auto", device))
     record = Record(describe_machine(setup), measure_ceilings(setup), save=partial(save, args.out))
     record.add("stages", [{"Stage": name, "Status": "not run"} for name in PARTS[args.part]])
     environment = {"PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL": "99"}

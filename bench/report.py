@@ -6,15 +6,16 @@ replace an earlier one's, and their tuned launch settings become the kernels' ow
 """
 
 import json
+import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.cases import CASES, CONTENDERS, EAGER, PAPER
+from bench.cases import CASES, COMPILED, CONTENDERS, EAGER, PAPER
 from gait_kernels import settings
 from gaitformer.outputs import Kind, json_with, write_output
 
@@ -85,17 +86,24 @@ def _ratio(paths: dict[str, Row], column: str, above: str, below: str) -> float 
     return paths[above][column] / paths[below][column] if paths.keys() >= {above, below} else None
 
 
+def _fastest(paths: dict[str, Row], names: Sequence[str]) -> str:
+    """The fastest of `names`. A contender that disagreed with the reference has no row, and cannot win."""
+    return min(names, key=lambda name: paths[name]["ms"] if name in paths else math.inf)
+
+
 def _targets(record: Record) -> list[Row]:
     """The targets are for the paper's size in Triton, so no other run gets a verdict."""
     if record.machine["size"] != PAPER.name or not record.machine["triton"]:
         return []
     rows, measured = [], _paths(record)
     for case in (case for case in CASES.values() if case.title in measured):
+        paths = measured[case.title]
         for rival, target in case.targets.items():
-            what, value = f"speed-up over {rival}", _ratio(measured[case.title], "ms", rival, "fused")
+            rival = _fastest(paths, COMPILED) if rival == "compiled" else rival
+            what, value = f"speed-up over {rival}", _ratio(paths, "ms", rival, "fused")
             if rival == "memory":
                 what = "share of the reference's peak memory"
-                value = _ratio(measured[case.title], "Peak MiB", "fused", "reference")
+                value = _ratio(paths, "Peak MiB", "fused", "reference")
             reached = value and (value <= target if rival == "memory" else value >= target)
             verdict = "reached" if reached else "missed" if value else "not measured"
             rows.append(
@@ -107,7 +115,7 @@ def _targets(record: Record) -> list[Row]:
 def _losses(record: Record) -> list[Row]:
     rows = []
     for title, paths in _paths(record).items():
-        rival = min((x for x in paths if "fused" not in x), key=lambda x: paths[x]["ms"], default="fused")
+        rival = _fastest(paths, [name for name in paths if "fused" not in name] or ["fused"])
         if ((gain := _ratio(paths, "ms", rival, "fused")) or 0) < 1:
             rows.append({"Where fused loses": title, "Fastest rival": rival, "Speed-up over it": gain})
     return rows

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gait_kernels.clips import fill_padding
 from gait_kernels.horizontal_pool.reference import pool_bands
 from gait_kernels.maps import SLOPE, to_maps, to_pixels
+from gait_kernels.maximum import maximum
 from gaitformer.errors import InputError
 
 Conv = TypeVar("Conv", nn.Conv2d, nn.Conv3d)
@@ -33,7 +34,7 @@ def as_maps(frames: Tensor) -> Tensor:
 
 def max_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
     """[N, _, T, ...] -> [N, _, 1, ...], without the padding."""
-    return fill_padding(x, lengths, -torch.inf).amax(dim=2, keepdim=True)
+    return maximum(fill_padding(x, lengths, -torch.inf), 2).unsqueeze(2)
 
 
 def mean_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:

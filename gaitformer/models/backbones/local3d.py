@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gait_kernels.maximum import maximum
 from gaitformer.errors import InputError
 from gaitformer.models.backbones.gaitset import SetEncoder
 from gaitformer.models.layers import SMALL_STAGES, Widths, clip_conv
@@ -45,7 +46,7 @@ class _Octants(nn.Module):
         for axis in (4, 3, 2):
             size = maps.shape[axis]
             halves = (maps.narrow(axis, first, size - size // 2) for first in (0, size // 2))
-            maps = torch.stack([half.amax(dim=axis) for half in halves], dim=axis)
+            maps = torch.stack([maximum(half, axis) for half in halves], dim=axis)
         return maps.flatten(1)
 
 

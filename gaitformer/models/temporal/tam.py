@@ -9,13 +9,6 @@ from gait_kernels.clips import known_true, valid_steps
 MAX_SDPA_BATCH = 2**15  # on a GPU, SDPA puts its batch on a grid axis that stops at 65,535
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    if not known_true(q.shape[0] > MAX_SDPA_BATCH):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
-    groups = [x.split(MAX_SDPA_BATCH) for x in (q, k, v, mask) if x is not None]
-    return torch.cat([F.scaled_dot_product_attention(*group) for group in zip(*groups, strict=True)])
-
-
 class CrossAttention(nn.Module):
     """Multi-head attention from a few tokens to the frames, as the paper writes it.
 
@@ -38,8 +31,15 @@ class CrossAttention(nn.Module):
         mask = None
         if lengths is not None:
             mask = valid_steps(lengths, steps).repeat_interleave(parts, dim=0)[:, None, None]
-        mixed = _attend(q, k, v, mask)
+        mixed = self.attend(q, k, v, mask)
         return self.out(mixed.transpose(1, 2).reshape(tokens.shape))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Return softmax(q k^T / sqrt(d)) v, for queries [B, H, K, d] and keys and values [B, H, T, d]."""
+        if not known_true(q.shape[0] > MAX_SDPA_BATCH):
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+        groups = [x.split(MAX_SDPA_BATCH) for x in (q, k, v, mask) if x is not None]
+        return torch.cat([F.scaled_dot_product_attention(*group) for group in zip(*groups, strict=True)])
 
     def weights(self, tokens: Tensor, frames: Tensor) -> Tensor:
         """What `forward` gives each frame of unpadded clips: [N, P, H, K, T]."""
