@@ -5,7 +5,7 @@ A replay runs the same kernels on the same memory. No Python runs, so the work m
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -37,7 +37,7 @@ def capture(work: Callable[[], Result], device: torch.device) -> tuple[Result, C
         raise CannotCapture(watch.found)
     try:
         return record(work, device)
-    except RuntimeError as error:
+    except (RuntimeError, AttributeError) as error:  # recording relies on private names of PyTorch
         raise CannotCapture(f"recording it failed ({str(error).partition(chr(10))[0]})") from error
 
 
@@ -58,17 +58,34 @@ def record(work: Callable[[], Result], device: torch.device) -> tuple[Result, Ca
 
 @contextmanager
 def _recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """Record into `graph`. If that fails, give back its memory, and leave PyTorch as it was."""
+    pool, ended = torch.cuda.graph_pool_handle(), False
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # a graph's pool cannot use the memory that is cached for ordinary work
+    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        try:
             yield
-    except RuntimeError:
-        # After a broken capture, PyTorch's random generator refuses to work until a capture has ended well.
-        empty = torch.cuda.CUDAGraph()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            empty.capture_begin(capture_error_mode="thread_local")
-            empty.capture_end()
-        raise
+        finally:
+            graph.capture_end()
+            ended = True
+    finally:
+        if not ended:
+            _recover(stream.device_index, pool)
+
+
+def _recover(device: int, pool: Any) -> None:
+    """Undo a capture that CUDA has invalidated."""
+    if torch.__version__ < "2.14":  # later releases free the pool with the graph (pytorch/pytorch#190348)
+        with suppress(RuntimeError):  # some have already ended it (pytorch/pytorch#180395)
+            torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
+    # PyTorch's random generator refuses to work until a capture has ended well.
+    empty = torch.cuda.CUDAGraph()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
 
 
 @contextmanager

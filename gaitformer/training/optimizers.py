@@ -49,6 +49,8 @@ class Muon(torch.optim.Optimizer):
         muon_factor: Muon's learning rate, as a multiple of optimizer.lr.
     """
 
+    _step_supports_amp_scaling = True  # so in fp16, GradScaler reads nothing on the host
+
     def __init__(
         self,
         model: nn.Module,
@@ -68,13 +70,23 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """In fp16, GradScaler has set `grad_scale` and `found_inf`. After an overflow, nothing changes."""
+        scaling = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         for group in self.param_groups:
             if weights := [x for x in group["params"] if x.grad is not None]:
-                (self._muon if group["muon"] else self._adamw)(weights, group["lr"], group["weight_decay"])
+                update = self._muon if group["muon"] else self._adamw
+                update(weights, group["lr"], group["weight_decay"], **scaling)
 
-    def _muon(self, weights: list[Any], lr: float | Tensor, decay: float) -> None:
+    def _muon(self, weights: list[Any], lr: Any, decay: float, grad_scale: Any, found_inf: Any) -> None:
         gradients, momenta = [x.grad for x in weights], self._states(weights, "momentum")
-        torch._foreach_mul_(momenta, _MOMENTUM)
+        kept: Any = _MOMENTUM
+        if grad_scale is not None:
+            torch._foreach_div_(gradients, grad_scale)
+        if found_inf is not None:
+            skipped = found_inf > 0
+            gradients = [x.masked_fill(skipped, 0) for x in gradients]
+            lr, kept = torch.where(skipped, 0, lr), torch.where(skipped, 1, _MOMENTUM)
+        torch._foreach_mul_(momenta, kept)
         torch._foreach_add_(momenta, gradients)
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = {}
         for pair in zip(weights, torch._foreach_add(gradients, momenta, alpha=_MOMENTUM), strict=True):
@@ -86,10 +98,16 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(own, 1 - lr * decay)
             torch._foreach_sub_(own, updates.reshape(-1, *shape).unbind())
 
-    def _adamw(self, weights: list[Any], lr: float | Tensor, decay: float) -> None:
+    def _adamw(self, weights: list[Any], lr: float | Tensor, decay: float, **scaling: Any) -> None:
         moments = self._states(weights, "exp_avg"), self._states(weights, "exp_avg_sq")
         steps = self._states(weights, "step", lambda x: torch.zeros((), device=x.device))
-        usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        usual: Any = {
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "eps": 1e-8,
+            "amsgrad": False,
+            "maximize": False,
+        } | scaling
         gradients = [x.grad for x in weights]
         adamw_step(weights, gradients, *moments, [], steps, fused=True, lr=lr, weight_decay=decay, **usual)
 

@@ -86,6 +86,21 @@ def test_muon_is_pytorch_s_muon_and_adamw(rate):
         assert relative_error(x - start, y - start) <= (0.03 if hidden else 1e-5)
 
 
+def test_muon_under_a_loss_scale_skips_an_overflow_and_otherwise_steps_as_without():
+    scaled = nn.Sequential(nn.Linear(2, 16), nn.Linear(16, 48))
+    plain, scaler = deepcopy(scaled), torch.amp.GradScaler("cpu", init_scale=1024)
+    optimizers = Muon(scaled, 0.01), Muon(plain, 0.01)
+    for overflows in (True, False, True, False):
+        x = torch.randn(5, 2)
+        scaler.scale(scaled(x).sin().sum() * (torch.inf if overflows else 1)).backward()
+        scaler.step(optimizers[0]), scaler.update(), optimizers[0].zero_grad()
+        if not overflows:
+            plain(x).sin().sum().backward()
+            optimizers[1].step(), optimizers[1].zero_grad()
+        torch.testing.assert_close(scaled.state_dict(), plain.state_dict(), rtol=1e-5, atol=1e-7)
+    assert scaler.get_scale() == 256
+
+
 def test_muon_leaves_the_stem_the_positions_and_the_head_to_adamw():
     model = build_model("casiab-small")
     hidden = set(hidden_weights(model))

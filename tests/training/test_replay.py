@@ -1,14 +1,18 @@
 """Replayed steps train as ordinary ones do, and whatever a replay would miss rules the graph out."""
 
+import gc
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from gaitformer.config.model import ModelConfig
-from gaitformer.config.schema import BatchConfig, Config
+from gaitformer.config.schema import BatchConfig, Config, OptimizerConfig
 from gaitformer.devices import pick_device, repeatable
+from gaitformer.errors import CannotCapture
+from gaitformer.fusion.graphs import capture, record
 from gaitformer.fusion.transform import fuse
 from gaitformer.models.model import GaitModel
 from gaitformer.training.replay import Replayer
@@ -80,6 +84,41 @@ def test_replays_in_16_bits_with_dropout(graphs, dtype):
         "dtype": dtype,
     }
     assert assert_trains_as_ordinary_steps_do(lengths=(3,) * 26, **options)[1].replays
+
+
+def test_muon_is_replayed_in_fp16(graphs):
+    def lower_the_scale(stepper):  # so that only the first step or two overflow
+        stepper.scaler = torch.amp.GradScaler(stepper.device.type, init_scale=16)
+
+    options = {"edit": lower_the_scale, "dtype": torch.float16, "optimizer": OptimizerConfig("muon")}
+    assert assert_trains_as_ordinary_steps_do(lengths=(3,) * 7, **options)[1].replays
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "fault", [lambda x: x.sum().item(), lambda x: x.view(7, -1)], ids=["CUDA's", "Python's"]
+)
+def test_a_failed_recording_gives_its_memory_back(fault):
+    def work():
+        x = torch.rand(2**26, device="cuda")
+        return fault(x) if torch.cuda.is_current_stream_capturing() else x
+
+    def reserved():
+        gc.collect(), torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    before = reserved()
+    with pytest.raises(RuntimeError):
+        record(work, pick_device())
+    assert work().mean().item() == pytest.approx(0.5, abs=0.01)
+    assert reserved() < before + 2**26
+    assert record(partial(torch.ones, 3, device="cuda"), pick_device())
+
+
+def test_a_private_name_that_pytorch_has_dropped_costs_only_the_graph(monkeypatch):
+    monkeypatch.setattr("gaitformer.fusion.graphs.record", lambda *_: torch._C._no_such_function())
+    with pytest.raises(CannotCapture, match="_no_such_function"):
+        capture(lambda: None, torch.device("cpu"))
 
 
 class Scaled(nn.Module):
