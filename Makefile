@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench wheels test-triton-3.6 test-lowest
+.PHONY: demo test lint bench wheels test-triton-3.6 test-lowest test-newest
 
 demo: $(READY)
 	$(BIN)/gaitformer demo
@@ -40,6 +40,13 @@ test-triton-3.6: $(VENV)/triton-3.6/.installed
 LOWEST ?= $(VENV)/lowest
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest tests/ -p no:cacheprovider
+
+# The tests on the newest torch, with the triton that it brings. Each call upgrades them.
+NEWEST ?= $(VENV)/newest
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
+	$(NEWEST)/bin/pytest tests/ -p no:cacheprovider
 
 $(READY): pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)

@@ -70,10 +70,10 @@ def stand_in_for_the_driver(sources):
     torch._dynamo.utils.common_constant_types.add(SimpleNamespace)  # as the real properties are
     torch._C._cuda_getDevice = lambda: 0
     torch.cuda.get_device_capability = lambda *_: (9, 0)
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda _: 0
+    torch.cuda._exchange_device, torch.cuda._maybe_exchange_device = lambda _: 0, lambda _: 0
     torch.nn.functional.scaled_dot_product_attention = flash_attention
-    torch.utils._triton.has_triton = lambda: True
-    torch._inductor.scheduler.has_triton = lambda: True
+    torch.utils._triton.has_triton = lambda **_: True
+    torch._inductor.scheduler.has_triton = lambda **_: True
     GraphLowering.compile_to_module = generate
     torch._inductor.config.force_disable_caches = True
     # These two passes run operators on the card.
