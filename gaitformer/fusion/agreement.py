@@ -1,6 +1,7 @@
 """The checks that a fast way to compute something gives the plain way's result."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
@@ -13,14 +14,16 @@ import torch
 from torch import Tensor, nn
 
 import gait_kernels
-from gait_kernels import Conv
+from gait_kernels import Conv, Fork
 from gait_kernels.arcface.reference import arcface_loss
+from gait_kernels.backend import WITHOUT_WGMMA, compute_capability
 from gait_kernels.batch_norm.reference import BatchNorm
 from gait_kernels.horizontal_pool.reference import pool_bands
 from gait_kernels.maps import to_maps, to_pixels
 from gait_kernels.norm_activation.reference import norm_activate_both
-from gait_kernels.norm_add.reference import norm_add_activate
+from gait_kernels.norm_add.reference import norm_add_activate, norm_add_fork
 from gait_kernels.stem.reference import stem_activate
+from gait_kernels.time_pool.reference import norm_add_peak
 from gaitformer.devices import autocast
 from gaitformer.errors import Disagreement
 from gaitformer.fusion import tpa
@@ -38,6 +41,8 @@ _REFERENCES = SimpleNamespace(
     stem_activate=stem_activate,
     norm_activate_both=norm_activate_both,
     norm_add_activate=norm_add_activate,
+    norm_add_fork=norm_add_fork,
+    norm_add_peak=norm_add_peak,
     pool_bands=pool_bands,
 )
 
@@ -108,9 +113,10 @@ def check_paths_agree(
             errors.append(_check_arcface(classifier, dtype))
         return max([0.0, *errors, *_check_tpa(model, frames, frame_numbers, dtype)])
     except Disagreement as error:
-        raise Disagreement(
-            f"the fused path disagrees with the reference: {error}. Train without --fused"
-        ) from None
+        advice = "Train without --fused"
+        if compute_capability(frames.device) == 90 and not os.environ.get(WITHOUT_WGMMA):
+            advice = f"Triton may have miscompiled wgmma: set {WITHOUT_WGMMA}=1, or train without --fused"
+        raise Disagreement(f"the fused path disagrees with the reference: {error}. {advice}") from None
 
 
 def _tied_like(chain: Chain, zero_at: float, shift: int = 0) -> Chain:
@@ -131,7 +137,7 @@ def _tied_like(chain: Chain, zero_at: float, shift: int = 0) -> Chain:
 def _check_chain(name: str, chain: Chain) -> float:
     if chain.is_lone_norm and not chain.bands:
         return 0.0
-    tied = replace(_tied_like(chain, 1 / 8), bands=chain.bands and (2, chain.bands[1]))
+    tied = replace(_tied_like(chain, 1 / 8), bands=chain.bands and (2, chain.bands[1]), peak=chain.peak and 2)
 
     def probe(dtype: torch.dtype, operations: Any) -> Results:
         wide, leaves = torch.promote_types(dtype, torch.float32), defaultdict[str, list[Tensor]](list)
@@ -140,8 +146,10 @@ def _check_chain(name: str, chain: Chain) -> float:
             leaves[role].append(tensor.detach().to(chain.dtype).to(dtype, copy=True).requires_grad_())
             return leaves[role][-1]
 
-        def fresh_conv(role: str, conv: Conv | None) -> Conv | None:
-            return conv and conv._replace(weight=leaf(role, conv.weight, wide), bias=None)
+        def fresh_conv(role: str, conv: Any) -> Any:
+            if not isinstance(conv, Conv):
+                return conv
+            return conv._replace(weight=leaf(role, conv.weight, wide), bias=None)
 
         def fresh(role: str, part: Chain) -> Chain:
             copy = replace(part, next_conv=fresh_conv("next convolution", part.next_conv))
@@ -154,7 +162,9 @@ def _check_chain(name: str, chain: Chain) -> float:
             return copy
 
         copy = fresh("input", tied)
-        results = _output_and_gradients(name, copy.compute(operations)[1], leaves)
+        outputs = copy.compute(operations)
+        output = torch.cat(outputs) if isinstance(copy.next_conv, Fork) else outputs[1]
+        results = _output_and_gradients(name, output, leaves)
         if norm := copy.norm:
             results[f"{name}'s running statistics"] = torch.cat([norm.running_mean, norm.running_var])
         return results

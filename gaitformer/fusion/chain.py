@@ -4,12 +4,14 @@ As a model runs, its layers are not computed one by one but noted in a Chain:
 
     [convolution] -> batch norm -> [ReLU or LeakyReLU] -> [max pool] -> [next convolution | bands]
     [convolution] -> batch norm -> add a shortcut, which may have its own norm -> [ReLU or LeakyReLU]
+                  -> [maximum over time]
 
 When a layer comes that does not fit, the chain runs as one operation of gait_kernels. The leading convolution
 is part of the chain if the norm can be folded into it for inference, or if it is the network's stem.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -20,8 +22,9 @@ from torch.nn.modules.utils import _pair
 from torch.nn.utils.parametrize import is_parametrized
 
 import gait_kernels
-from gait_kernels import Conv
+from gait_kernels import Conv, Fork
 from gait_kernels.batch_norm.reference import BatchNorm, batch_norm
+from gait_kernels.convolution import Next
 from gait_kernels.folded import FoldedLayer, fold_layer
 from gait_kernels.int8 import Grid
 from gait_kernels.max_pool import reference as pooling
@@ -29,6 +32,9 @@ from gaitformer.fusion.layers import forward_of, remembered
 from gaitformer.models.layers import check_bands, compute_dtype
 
 watchers: list[Callable[["Chain"], None]] = []  # each is told of every chain that runs
+# While this is set, a result's first two readers each get a tensor of their own (see `Fork`). Neither has
+# the whole gradient, so it is set only where no code of the user's can see them.
+forking = ContextVar("forking", default=False)
 
 
 class Norm:
@@ -70,9 +76,11 @@ class Chain:
     slope: float | None = None  # of the activation; 0 is ReLU
     may_change: bool = False  # the plain activation saves only its input, so its output may change in place
     pool: int = 1  # the side of the max pool's window
-    next_conv: Conv | None = None
+    next_conv: Next = None
     bands: tuple[int, Sequence[int]] | None = None  # the frames of a clip, and the numbers of bands
+    peak: int | None = None  # the frames of a clip, for the maximum over them
     result = cast(Tensor | None, None)  # kept for a second reader. It is no field, so copies start without
+    spare = cast(Tensor | None, None)  # what that reader gets instead, after a fork
 
     @property
     def shape(self) -> torch.Size:
@@ -93,7 +101,8 @@ class Chain:
             "shortcut": self.shortcut,
             "LeakyReLU" if self.slope else "ReLU": self.slope is not None,
             "max pool": self.pool > 1,
-            "next convolution": self.next_conv,
+            "next convolution": isinstance(self.next_conv, Conv),
+            "maximum over time": self.peak,
             "bands": self.bands,
         }
         return " + ".join(name for name, present in steps.items() if present)
@@ -136,9 +145,17 @@ class Chain:
 
     def run(self) -> Tensor:
         """The same, in whatever layout is quickest."""
-        if self.result is None:
+        if self.result is None and self._forks():
+            self.result, self.spare = replace(self, next_conv=Fork()).compute()
+        elif self.result is None:
             self.result = self.compute()[1]
+        elif self.spare is not None:
+            self.result, self.spare = self.spare, None
         return self.result
+
+    def _forks(self) -> bool:
+        ends_in_maps = self.norm and self.slope is not None and not (self.conv or self.bands or self.peak)
+        return bool(ends_in_maps) and not torch.compiler.is_compiling() and forking.get()
 
     def compute(self, operations: Any = gait_kernels) -> tuple[Tensor, Tensor]:
         """The result before `next_conv`, and after it. `operations` may hold the references instead."""
@@ -157,7 +174,13 @@ class Chain:
         elif other := self.shortcut:
             own_norm = other.norm.once() if other.norm and not other.conv else None
             shortcut = other._norm_input() if own_norm else other.run()
-            maps = operations.norm_add_activate(self._norm_input(), norm, shortcut, own_norm, slope)
+            source, block = self._norm_input(), (norm, shortcut, own_norm, slope)
+            if self.next_conv:
+                return operations.norm_add_fork(source, *block)
+            if self.peak:
+                maps = operations.norm_add_peak(source, self.peak, *block)
+            else:
+                maps = operations.norm_add_activate(source, *block)
         elif self.stem:
             return operations.stem_activate(self.source, self.stem, norm, self.pool, self.next_conv, slope)
         elif self.slope is not None:
@@ -324,6 +347,12 @@ def into_bands(chain: Chain, steps: int, counts: Sequence[int]) -> Tensor:
     check_bands("bands", counts, chain.shape[2])
     joins = chain.slope is not None and chain.pool == 1 and not chain.shortcut
     return replace(chain if joins else _finished(chain), bands=(steps, counts)).run()
+
+
+def into_peak(chain: Chain, steps: int) -> Tensor | None:
+    """The maximum over time, which can end a residual block's chain: [N, 1, C, H, W]."""
+    joins = chain.shortcut and not chain.conv and chain.result is None and chain.source.ndim == 4
+    return replace(chain, peak=steps).run()[:, None] if joins else None
 
 
 RULES: dict[Any, Callable[[Chain, Any], Chain | None]] = {

@@ -54,7 +54,7 @@ class _Cell:
             yield
 
     def value(self) -> Tensor:
-        if self.result is None:
+        if self.result is None or self.chain.spare is not None:
             with self.as_when_made():
                 self.result = self.chain.value()
             self.result_version = _version(self.result)

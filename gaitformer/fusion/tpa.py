@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import gait_kernels
 from gaitformer.fusion.layers import forward_of, has_global_hooks, has_hooks, remembered
 from gaitformer.fusion.tam import run_blocks, run_decoder_blocks, stack_weights
-from gaitformer.models.layers import Bands, compute_dtype
+from gaitformer.models.layers import Bands, Peak, compute_dtype
 from gaitformer.models.temporal.tam import CrossAttention, Stream, TAMBlock
 from gaitformer.models.temporal.tpa import TPA
 
@@ -89,7 +89,7 @@ def _fused(tpa: TPA, features: Tensor, frame_numbers: Tensor | None, lengths: Te
 
 def check_sources(module: nn.Module) -> None:
     """Notice an edit to the source of TPA or of the pooling: once, compare each with its fused form."""
-    for kind, compare in ((TPA, _tpa_differs), (Bands, _bands_differ)):
+    for kind, compare in ((TPA, _tpa_differs), (Bands, _bands_differ), (Peak, _peak_differs)):
         if isinstance(module, kind) and kind not in edited_sources:
             with (
                 _disable_current_modes(),
@@ -117,6 +117,12 @@ def _tpa_differs() -> bool:
 def _bands_differ() -> bool:
     maps = torch.randn(1, 2, 3, 4, 5, dtype=torch.float64)
     return _differ(Bands([2, 1]), lambda x: gait_kernels.pool_bands(x[0], 2, [2, 1]), maps)
+
+
+def _peak_differs() -> bool:
+    return _differ(
+        Peak(), lambda x: x.amax(dim=1, keepdim=True), torch.randn(1, 2, 3, 4, 5, dtype=torch.float64)
+    )
 
 
 def _differ(plain: Callable[..., Tensor], fused: Callable[..., Tensor], x: Tensor) -> bool:

@@ -5,19 +5,26 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gaitformer.fusion import tpa
-from gaitformer.fusion.chain import RULES, Chain, begin, into_bands, is_usual_norm, value
+from gaitformer.fusion.chain import RULES, Chain, begin, forking, into_bands, into_peak, is_usual_norm, value
 from gaitformer.fusion.layers import forward_of, has_global_hooks, has_hooks
 from gaitformer.fusion.pending import Pending, chain_of, deferring, follow, is_whole, may_defer, settle
-from gaitformer.models.layers import Bands
+from gaitformer.models.backbones.deepgaitv2 import Block3D, BlockP3D, DeepEncoder
+from gaitformer.models.backbones.gaitbase import Block, ResidualEncoder
+from gaitformer.models.layers import Bands, Conv3d, Peak, SubsamplingConv
 from gaitformer.models.model import GaitModel
 from gaitformer.models.temporal.tpa import TPA as PlainTPA
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_BANDS, _SEQUENCE, _IDENTITY = Bands.forward, nn.Sequential.forward, nn.Identity.forward
+_SEQUENCE, _IDENTITY = nn.Sequential.forward, nn.Identity.forward
+_POOLINGS: dict[type, Any] = {Bands: Bands.forward, Peak: Peak.forward}
+_RESIDUAL_ENCODERS = ResidualEncoder.forward, DeepEncoder.forward
+# These only pass their maps from layer to layer.
+_SEALED = {*RULES, _SEQUENCE, _IDENTITY}
+_SEALED |= {kind.forward for kind in (Block, Block3D, BlockP3D, Conv3d, SubsamplingConv)}
 _CACHED_ELEMENTS = 2**22  # chunks of this size stay in a CPU's cache
 _LARGEST_KEPT_BYTES = 2**25 - 2**16
 
@@ -75,7 +82,7 @@ def survey(module: nn.Module) -> dict[str, str]:
             found[name] = f"left alone, since {reason}" if reason else "fused TPA"
         elif isinstance(layer, Bands):
             found[name] = (
-                "fused horizontal pooling" if _is_bands(layer) else "left alone, since it was edited"
+                "fused horizontal pooling" if _is(Bands, layer) else "left alone, since it was edited"
             )
         elif isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm):
             usual = is_usual_norm(layer) and not has_hooks(layer)
@@ -130,7 +137,7 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     leaves_pending = may_defer() and not has_hooks(module)
     if len(args) == 1 and not kwargs and (own in RULES or own in (_SEQUENCE, _IDENTITY)):
         return _call_layers(module, args[0], leaves_pending)
-    if own is _BANDS or own is tpa.FORWARD or not module._modules:
+    if own in _POOLINGS.values() or own is tpa.FORWARD or not module._modules:
         return _call(module, args, kwargs)
     layers = list(module.modules())[1:]
     for layer in layers:
@@ -138,10 +145,15 @@ def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # In inference mode, an input that changed in place before its layer ran could not be noticed.
     watched = any(map(has_hooks, layers)) or has_global_hooks() or torch.is_inference_mode_enabled()
     defers = not (watched or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
-    if not (defers and leaves_pending and _hands_on()):
+    sealed = defers and own in _RESIDUAL_ENCODERS and all(forward_of(x) in _SEALED for x in layers)
+    if sealed or not (defers and leaves_pending and _hands_on()):
         args, kwargs = settle(args), settle(kwargs)
     with deferring(defers):
-        output = own(module, *args, **kwargs)
+        before = forking.set(sealed or forking.get())
+        try:
+            output = own(module, *args, **kwargs)
+        finally:
+            forking.reset(before)
         return output if leaves_pending else settle(output)
 
 
@@ -153,18 +165,30 @@ def _hands_on() -> bool:
 def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A module that is fused whole, or not at all."""
     eager = not torch.compiler.is_compiling()
-    pools = _is_bands(module) and len(args) == 1 and args[0].ndim == 5
-    waiting = pools and eager and chain_of(args[0]) and not is_whole(args[0])  # a whole one is 3D maps
-    if pools and (chain := chain_of(args[0]) if waiting else begin(args[0].flatten(0, 1))):
+    takes_maps = len(args) >= 1 and isinstance(args[0], Tensor) and args[0].ndim == 5
+    # A whole chain with five axes is 3D maps, and not clips of 2D ones.
+    waiting = (
+        chain_of(args[0]) if takes_maps and eager and chain_of(args[0]) and not is_whole(args[0]) else None
+    )
+    if takes_maps and _is(Bands, module) and (chain := waiting or begin(args[0].flatten(0, 1))):
         return into_bands(chain, args[0].shape[1], module.counts)
+    unpadded = all(x is None for x in (*args[1:], *kwargs.values()))
+    if (
+        waiting
+        and _is(Peak, module)
+        and unpadded
+        and (peak := into_peak(waiting, args[0].shape[1])) is not None
+    ):
+        return peak
     if eager:
         args, kwargs = settle(args), settle(kwargs)
     own = type(module).forward
     return (tpa.forward if own is tpa.FORWARD else own)(module, *args, **kwargs)
 
 
-def _is_bands(module: nn.Module) -> bool:
-    return type(module).forward is _BANDS and not tpa.edited_sources.get(Bands)
+def _is(kind: type[nn.Module], module: nn.Module) -> bool:
+    """Whether `module` is one of our poolings, with the source that its fused form was written for."""
+    return type(module).forward is _POOLINGS[kind] and not tpa.edited_sources.get(kind)
 
 
 def _call_layers(module: Any, x: Any, leaves_pending: bool) -> Any:

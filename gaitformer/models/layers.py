@@ -56,12 +56,20 @@ def xavier(conv: Conv) -> Conv:
     return conv
 
 
+class SubsamplingConv(nn.Conv2d):
+    """A strided 1x1 convolution. With 2 to 7 input channels, oneDNN's own backward crashes on AVX2 CPUs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.conv2d(input[:, :, :: self.stride[0], :: self.stride[1]], self.weight, self.bias)
+
+
 def frame_conv(channels: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
     """Without a bias, and padded with zeros by half the kernel."""
-    return xavier(nn.Conv2d(channels, width, size, stride, size // 2, bias=False))
+    kind = SubsamplingConv if size == 1 and stride > 1 and channels < 8 else nn.Conv2d
+    return xavier(kind(channels, width, size, stride, size // 2, bias=False))
 
 
-class _Conv3d(nn.Conv3d):
+class Conv3d(nn.Conv3d):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cpu and compute_dtype(self.weight) == torch.bfloat16 and input.shape[2] == 2:
             # For exactly two steps, oneDNN's weight gradient reads memory that it never wrote.
@@ -74,7 +82,7 @@ def clip_conv(
 ) -> nn.Conv3d:
     """The same for [N, C, T, H, W]. Time is never strided."""
     padding = size[0] // 2, size[1] // 2, size[2] // 2
-    return xavier(_Conv3d(channels, width, size, (1, stride, stride), padding, bias=False))
+    return xavier(Conv3d(channels, width, size, (1, stride, stride), padding, bias=False))
 
 
 def check_stages(stages: Widths, stem_stride: int, least: int = 1) -> None:
@@ -111,6 +119,13 @@ class Bands(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         check_bands("bands", self.counts, maps.shape[3])
         return pool_bands(maps.flatten(0, 1), maps.shape[1], self.counts)
+
+
+class Peak(nn.Module):
+    """Each pixel's maximum over time: maps [N, T, C, H, W] -> [N, 1, C, H, W], channels-last."""
+
+    def forward(self, maps: Tensor, lengths: Tensor | None = None) -> Tensor:
+        return max_over_time(maps.movedim(2, 4)[:, None], lengths)[:, 0].movedim(4, 2)
 
 
 class PlainStage(nn.Module):

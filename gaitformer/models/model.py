@@ -15,7 +15,7 @@ from gait_kernels.clips import check_clips, check_lengths, fill_padding
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.errors import InputError, is_out_of_memory
 from gaitformer.models import chunks
-from gaitformer.models.layers import Bands, Steps, max_over_time
+from gaitformer.models.layers import Bands, Peak, Steps
 from gaitformer.models.pairs import with_partners
 from gaitformer.models.temporal.maximum import Maximum
 from gaitformer.profiling import stage
@@ -43,7 +43,7 @@ class GaitModel(nn.Module):
         self.config, chosen = config, config.parts
         with self._building("backbone"):
             self.backbone = chosen["backbone"].build()
-            self._backbone_takes = asked_for(self.backbone)
+            self._backbone_takes, self.peak = asked_for(self.backbone), Peak()
             self._pool = self._attach("pool", getattr(self.backbone, "pooling", Bands)(config.bands))
             features = self._dry_features()
         _, self.parts, _, channels = features.shape
@@ -120,7 +120,7 @@ class GaitModel(nn.Module):
             maps, numbers = tree_map(lambda x: x[:, kept], maps), numbers[:, kept]
         if not self._max_first():
             return Steps(maps, numbers, lengths)
-        return Steps(tree_map(lambda x: _peak(x, lengths), maps), numbers[:, :1], None)
+        return Steps(tree_map(lambda x: self.peak(x, lengths), maps), numbers[:, :1], None)
 
     def _pooled(self, maps: Steps) -> Steps:
         is_pooled = isinstance(maps.values, Tensor) and maps.values.ndim == 4
@@ -280,11 +280,6 @@ def _timing(steps: Steps, asked: set[str]) -> dict[str, Tensor | None]:
 def _joined(embeddings: Tensor) -> Tensor:
     """[N, P, D] -> unit vectors [N, 1, P D], whose squared distance is 2 - 2 x the parts' mean cosine."""
     return F.normalize(embeddings, dim=2).flatten(1)[:, None] * embeddings.shape[1] ** -0.5
-
-
-def _peak(maps: Tensor, lengths: Tensor | None) -> Tensor:
-    """[N, T, C, H, W] -> [N, 1, C, H, W], channels-last."""
-    return max_over_time(maps.movedim(2, 4)[:, None], lengths)[:, 0].movedim(4, 2)
 
 
 def _refuse_padding(lengths: Tensor, steps: int) -> None:

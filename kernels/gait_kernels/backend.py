@@ -11,6 +11,7 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 
+WITHOUT_WGMMA = "DISABLE_MMA_V3"  # set to 1, it makes Triton multiply on Hopper as it does on an A100
 _TRITON_INSTALLED = find_spec("triton") is not None
 _TRITON_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Compute capabilities. Before 8.0, `tl.dot` uses no tensor cores, spills, and overflows a T4's shared memory.

@@ -2,6 +2,7 @@
 
 An operator "spans" the convolution that reads its output. PyTorch still computes that convolution. In the
 backward, the operator's first kernel writes the convolution's input again, in a pass that it makes anyway.
+That kernel also adds the gradient from the output's other reader, if it has one.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,6 +44,20 @@ class Conv(NamedTuple):
         )
 
 
+class Fork:
+    """Takes the place of the next convolution, for an output that has two other readers.
+
+    An operation then returns its output twice, in the same memory: give one to each reader, and change
+    neither in place. The kernels add the two gradients as they read them, which saves autograd a pass.
+    """
+
+    def apply(self, maps: Tensor) -> Tensor:
+        return maps
+
+
+Next = Conv | Fork | None  # what reads an operation's output
+
+
 def as_conv(conv: Tensor | Conv) -> Conv:
     """A bare weight stands for the convolution that keeps the size of its input."""
     if isinstance(conv, Conv):
@@ -52,8 +67,10 @@ def as_conv(conv: Tensor | Conv) -> Conv:
     return Conv(conv, padding=[size // 2 for size in conv.shape[2:]])
 
 
-def check_conv(conv: Conv, shape: Sequence[int], maps: Tensor) -> None:
+def check_conv(conv: Next, shape: Sequence[int], maps: Tensor) -> None:
     """Check that `conv` can read maps of `shape` on the device of `maps`."""
+    if not isinstance(conv, Conv):
+        return
     weight, geometry = conv.weight, conv.geometry()
     check_device("conv", weight, maps)
     if weight.ndim != len(shape) or weight.shape[1] * conv.groups != shape[1] or 0 in weight.shape:
@@ -106,57 +123,89 @@ class _CastWeight(torch.autograd.Function):
         return torch.empty_like(ctx.saved_tensors[0]).copy_(grad), None
 
 
-def span_arguments(conv: Conv | None, dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:
+def span_arguments(conv: Next, dtype: torch.dtype) -> tuple[Tensor | None, list[int]]:
     """An operator's last two arguments: the weight as [O, ..., C], and the geometry."""
-    if conv is None:
+    if not isinstance(conv, Conv):
         return None, []
     return cast_weight(to_pixels(conv.weight), dtype), conv.geometry()
 
 
-def span_results(conv: Conv | None, activated: Tensor, convolved: Tensor) -> tuple[Tensor, Tensor]:
+def span_results(conv: Next, activated: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """An operator's two outputs as maps, with the convolution's bias. Without `conv`, the first twice."""
     maps = to_maps(activated)
     if conv is None:
         return maps, maps
-    return maps, to_maps(convolved if conv.bias is None else convolved + conv.bias.to(convolved.dtype))
+    if isinstance(conv, Fork):
+        return maps, to_maps(_Fill.apply(second, activated.detach()))
+    return maps, to_maps(second if conv.bias is None else second + conv.bias.to(second.dtype))
 
 
-def span_forward(pixels: Tensor, weight: Tensor | None, geometry: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The pixels, and their convolution (empty without a weight)."""
-    if weight is None:
-        return pixels, pixels.new_empty(0)
+class _Fill(torch.autograd.Function):
+    """Gives a placeholder its values. An operator cannot return the same memory twice by itself."""
+
+    @staticmethod
+    def forward(ctx: Any, _placeholder: Tensor, values: Tensor) -> Tensor:
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def placeholder(pixels: Tensor) -> Tensor:
+    """The second output without a convolution. It has no values, and only receives a `Fork`'s gradient."""
+    return pixels.new_empty(()).expand(pixels.shape)
+
+
+def span_forward(
+    pixels: Tensor, dtype: torch.dtype, weight: Tensor | None, geometry: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """An operator's two outputs in `dtype`: the pixels, and their convolution."""
+    pixels = pixels.to(dtype)
+    return pixels, placeholder(pixels) if weight is None else convolve_pixels(
+        pixels, weight.to(dtype), geometry
+    )
+
+
+def convolve_pixels(pixels: Tensor, weight: Tensor, geometry: Sequence[int]) -> Tensor:
+    """[F, ..., C] -> [F, ..., O], for a weight [O, ..., C]. It has no gradient."""
     with torch.autocast(pixels.device.type, enabled=False):
-        convolved = torch.convolution(
-            to_maps(pixels), to_maps(weight), None, *convolution_arguments(geometry)
-        )
-    return pixels, to_pixels(convolved).contiguous()
+        maps = torch.convolution(to_maps(pixels), to_maps(weight), None, *convolution_arguments(geometry))
+    return to_pixels(maps).contiguous()
 
 
 def span_fake(pixels: Tensor, weight: Tensor | None, geometry: Sequence[int]) -> tuple[Tensor, Tensor]:
     if weight is None:
-        return pixels, pixels.new_empty(0)
+        return pixels, placeholder(pixels)
     size = output_size(pixels.shape[1:-1], weight.shape[1:-1], geometry)
     return pixels, pixels.new_empty(pixels.shape[0], *size, weight.shape[0])
 
 
+def one_or_two(first: Tensor | None, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The gradients of an output's two readers, with one that is missing last."""
+    first, second = (second, None) if first is None else (first, second)
+    assert first is not None
+    return first, second
+
+
 def span_backward(
-    first_pass: Callable[[Tensor, Tensor | None], Any],
+    first_pass: Callable[[Tensor, Tensor | None, Tensor | None], Any],
     shape: Sequence[int],
     grad: Tensor | None,
-    d_convolved: Tensor | None,
+    d_second: Tensor | None,
     weight: Tensor | None,
     geometry: Sequence[int],
-) -> tuple[Tensor, Any, Tensor]:
-    """Return the activation's whole gradient, what `first_pass` returns, and the weight's gradient.
+) -> tuple[Any, Tensor]:
+    """From the gradients of an operator's two outputs: what `first_pass` returns, and the weight's gradient.
 
-    The activation has `shape`, and `grad` comes from its readers other than the convolution.
-    `first_pass(grad, out)` must fill `out` with the activation, unless `out` is None.
+    The activation has `shape`. `first_pass(grad, other_grad, out)` gets its one or two gradients, and must
+    fill `out` with the activation, unless `out` is None.
     """
-    if weight is None or d_convolved is None:
-        assert grad is not None
-        return grad, first_pass(grad, None), grad.new_empty(0)
-    activated = d_convolved.new_empty(shape)
-    tensors = to_maps(d_convolved), to_maps(activated), to_maps(weight)
+    if weight is None or d_second is None:
+        grads = one_or_two(grad, d_second)
+        return first_pass(*grads, None), grads[0].new_empty(0)
+    activated = d_second.new_empty(shape)
+    tensors = to_maps(d_second), to_maps(activated), to_maps(weight)
 
     def gradient(which: int) -> Tensor:
         wanted = [index == which for index in range(3)]
@@ -165,5 +214,6 @@ def span_backward(
         )
         return to_pixels(gradients[which]).contiguous()
 
-    grad = gradient(0) if grad is None else gradient(0).add_(grad)  # this reads only the activation's shape
-    return grad, first_pass(grad, activated), gradient(1)
+    return first_pass(gradient(0), grad, activated), gradient(
+        1
+    )  # the first reads only the activation's shape

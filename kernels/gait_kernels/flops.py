@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gait_kernels.convolution import output_size
 from gait_kernels.packed import has_onednn
 
 _OPS = torch.ops.gait_kernels
@@ -74,19 +73,20 @@ def _norm_activation_backward(*inputs: Any, **_: Any) -> int:
     return 2 * _convolution(inputs[-3], inputs[-2])
 
 
-def _first_convolution(frames: torch.Size, matrix: torch.Size, size: list[int], geometry: list[int]) -> int:
-    pixels = frames[0] * math.prod(output_size(frames[1:-1], size, geometry))
-    return 2 * pixels * math.prod(size) * frames[-1] * matrix[1]
+def _first_convolution(
+    frames: torch.Size, matrix: torch.Size, size: list[int], _: Any, out: list[int]
+) -> int:
+    return 2 * frames[0] * math.prod(out) * math.prod(size) * frames[-1] * matrix[1]
 
 
 @register_flop_formula(_OPS.stem)
 def _stem(*inputs: Any, out_shape: tuple[torch.Size, ...], **_: Any) -> int:
-    return _first_convolution(inputs[0], *inputs[5:8]) + _convolution(out_shape[1], inputs[-2])
+    return _first_convolution(inputs[0], *inputs[7:11]) + _convolution(out_shape[1], inputs[-2])
 
 
 @register_flop_formula(_OPS.stem_backward)
 def _stem_backward(*inputs: Any, **_: Any) -> int:
-    return _first_convolution(*inputs[:4]) + 2 * _convolution(inputs[-3], inputs[-2])
+    return _first_convolution(*inputs[:5]) + 2 * _convolution(inputs[-3], inputs[-2])
 
 
 @register_flop_formula(_OPS.merge_streams)

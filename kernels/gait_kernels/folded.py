@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gait_kernels import packed, winograd
-from gait_kernels.backend import dispatch
+from gait_kernels.backend import dispatch, uses_triton
 from gait_kernels.batch_norm.op import Normalization, bias_coefficients
-from gait_kernels.convolution import Conv
+from gait_kernels.convolution import Conv, convolve_pixels
 from gait_kernels.horizontal_pool import op as horizontal_pool
 from gait_kernels.int8 import Grid, Int8
 from gait_kernels.maps import to_maps, to_pixels
@@ -18,6 +18,7 @@ from gait_kernels.max_pool.reference import max_pool
 from gait_kernels.norm_activation import op as norm_activation
 from gait_kernels.norm_activation.reference import activate_
 from gait_kernels.norm_add import op as norm_add
+from gait_kernels.stem import op as stem
 
 
 class FoldedLayer(NamedTuple):
@@ -33,7 +34,10 @@ class FoldedLayer(NamedTuple):
 
     def activate(self, maps: Tensor, slope: float, pool: bool) -> Tensor:
         """The convolution and the norm, LeakyReLU(slope), and a 2x2 max pool if `pool`."""
-        return dispatch(_activate_in_triton, _activate, maps, self, slope, pool)
+        is_first = stem.is_stem(maps, self.conv) and uses_triton(maps.device, products=True)
+        return dispatch(
+            _stem_in_triton if is_first else _activate_in_triton, _activate, maps, self, slope, pool
+        )
 
     def add_activate(self, maps: Tensor, shortcut: Tensor, slope: float) -> Tensor:
         """The convolution and the norm, plus a shortcut of their output's shape, and LeakyReLU(slope)."""
@@ -77,15 +81,22 @@ def fold_layer(
 
 def _unbiased(maps: Tensor, layer: FoldedLayer) -> tuple[Any, ...]:
     """cuDNN would add the bias in a pass of its own, so the kernel that follows adds it."""
-    return to_pixels(layer.conv._replace(bias=None).apply(maps)), *Normalization(layer.coefficients)
+    convolved = convolve_pixels(to_pixels(maps), to_pixels(layer.conv.weight), layer.conv.geometry())
+    return convolved, *Normalization(layer.coefficients)
 
 
 def _activate_in_triton(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
     return to_maps(norm_activation.forward(*_unbiased(maps, layer), slope, 1 + pool, None, None, None, [])[0])
 
 
+def _stem_in_triton(frames: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Tensor:
+    padded, matrix, sizes = stem.operands(frames, layer.conv._replace(bias=None))
+    norm = Normalization(layer.coefficients)
+    return stem.activate(padded, norm, (None, None), matrix, sizes, 1 + pool, None, slope)[0]
+
+
 def _add_in_triton(maps: Tensor, layer: FoldedLayer, shortcut: Tensor, slope: float) -> Tensor:
-    return to_maps(norm_add.forward(*_unbiased(maps, layer), to_pixels(shortcut), *Normalization(), slope))
+    return to_maps(norm_add.forward(*_unbiased(maps, layer), to_pixels(shortcut), *Normalization(), slope)[0])
 
 
 def _add(maps: Tensor, layer: FoldedLayer, shortcut: Tensor, slope: float) -> Tensor:

@@ -29,6 +29,11 @@ def check_maps(maps: Tensor, norm: Any = None, allow_3d: bool = False) -> None:
         check_norm(norm, maps.shape[1], maps)
 
 
+def check_steps(steps: int, maps: Tensor) -> None:
+    if steps < 1 or maps.shape[0] % steps:
+        raise ValueError(f"steps ({steps}) must divide the number of frames ({maps.shape[0]})")
+
+
 def check_norm(norm: Any, channels: int, maps: Tensor) -> None:
     for name in ("weight", "bias", "running_mean", "running_var"):
         vector = getattr(norm, name, None)

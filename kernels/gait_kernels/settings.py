@@ -39,14 +39,22 @@ DEFAULTS = {
     "norm_activation": Setting(4096, 4),
     "norm_activation_sums": Setting(2048, 4),
     "horizontal_pool": Setting(1024, 4),
-    "stem": Setting(2048, 4),
-    "stem_backward": Setting(2048, 4),
+    "time_pool": Setting(1024, 4),
+    "stem_products": Setting(4096, 4),
+    "stem": Setting(4096, 4),
+    "stem_backward": Setting(4096, 4),
     "tokens": Setting(1024, 4),
     "arcface": Setting(2048, 4),
 }
 # The interpreter's time goes by the number of tiles, so there these families take tiles so many times larger.
 # It adds a tile's rows one after another, so tiles that are summed must stay short to be accurate.
-INTERPRETER_FACTORS = {"stem": 8, "stem_backward": 32, "moments": 2, "norm_activation": 8}
+INTERPRETER_FACTORS = {
+    "stem": 64,
+    "stem_products": 64,
+    "stem_backward": 32,
+    "moments": 2,
+    "norm_activation": 8,
+}
 
 
 def setting(family: str, like: Tensor) -> Setting:

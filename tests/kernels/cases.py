@@ -7,16 +7,17 @@ import pytest
 import torch
 
 import gait_kernels
-from gait_kernels import Conv
+from gait_kernels import Conv, Fork
 from gait_kernels.arcface.reference import arcface_loss
 from gait_kernels.cross_attention.reference import cross_attend
 from gait_kernels.decomposition.reference import decompose
 from gait_kernels.horizontal_pool.reference import pool_bands
 from gait_kernels.maps import to_maps
 from gait_kernels.norm_activation.reference import norm_activate_both
-from gait_kernels.norm_add.reference import norm_add_activate
+from gait_kernels.norm_add.reference import norm_add_activate, norm_add_fork
 from gait_kernels.position_add.reference import add_position
 from gait_kernels.stem.reference import stem_activate
+from gait_kernels.time_pool.reference import norm_add_peak
 from gait_kernels.tokens import op as tokens
 from gait_kernels.tokens import reference as tokens_reference
 from gait_kernels.two_streams.reference import open_streams
@@ -43,8 +44,14 @@ class Norm:
         )
 
 
+def next_layer(conv, bias, shape):
+    if conv is None:
+        return Fork() if shape.two_readers else None
+    return Conv(conv, bias, *shape.geometry)
+
+
 def with_norm(operation, maps, weight, bias, conv, conv_bias, shape):
-    conv = None if conv is None else Conv(conv, conv_bias, *shape.geometry)
+    conv = next_layer(conv, conv_bias, shape)
     outputs = operation(maps, Norm(weight, bias, shape.norm == "training"), shape.pool, conv, shape.slope)
     return outputs if shape.two_readers else outputs[1]
 
@@ -55,13 +62,21 @@ def with_shortcut(operation, maps, weight, bias, shortcut, own_weight, own_bias,
     return operation(maps, Norm(weight, bias, training), shortcut, own_norm, shape.slope)
 
 
+def as_block_end(once, twice, *arguments):
+    return with_shortcut(twice if arguments[-1].two_readers else once, *arguments)
+
+
+def over_time(operation, *arguments):
+    return with_shortcut(lambda maps, *rest: operation(maps, arguments[-1].map_steps, *rest), *arguments)
+
+
 def as_stem(operation, first, first_bias, weight, bias, conv, frames, shape):
     """The frames are given as whole sixteenths, so that no gradient is asked for them.
 
     The norm cancels the first bias's gradient. Adding the bias to the result gives it a size to compare with.
     """
     norm, layer = Norm(weight, bias, shape.norm == "training"), Conv(first, first_bias, *shape.stem_geometry)
-    conv = None if conv is None else Conv(conv, None, *shape.geometry)
+    conv = next_layer(conv, None, shape)
     activated, last = operation(frames.to(first.dtype) / 16, layer, norm, shape.pool, conv, shape.slope)
     outputs = (activated, last) if shape.two_readers else (last,)
     return outputs if first_bias is None else (*outputs, 30 * first_bias[None])
@@ -105,9 +120,10 @@ ON_MAPS = {
 }
 OTHERS = {
     "norm_add": (
-        partial(with_shortcut, gait_kernels.norm_add_activate),
-        partial(with_shortcut, norm_add_activate),
+        partial(as_block_end, gait_kernels.norm_add_activate, gait_kernels.norm_add_fork),
+        partial(as_block_end, norm_add_activate, norm_add_fork),
     ),
+    "time_pool": (partial(over_time, gait_kernels.norm_add_peak), partial(over_time, norm_add_peak)),
     "stem": (partial(as_stem, gait_kernels.stem_activate), partial(as_stem, stem_activate)),
     "tokens": (partial(token_steps, tokens), partial(token_steps, tokens_reference)),
     "arcface": (partial(margin_loss, gait_kernels.arcface_loss), partial(margin_loss, arcface_loss)),
@@ -205,13 +221,27 @@ def map_arguments(name, shape, dtype):
     if name == "horizontal_pool":
         norm = (weight, bias) if shape.norm else (None, None)
         return maps, *norm, shape.map_steps, shape.bands, shape.norm == "training", shape.slope
-    if name == "norm_add":
+    if name in ("norm_add", "time_pool"):
         own_norm = torch.randn(2, shape.channels, dtype=wide) if shape.shortcut_norm else (None, None)
-        return maps, weight, bias, torch.randn_like(maps), *own_norm, shape
+        return (
+            maps,
+            weight,
+            bias,
+            torch.randn_like(maps) if shape.levels is None else maps.flip(2),
+            *own_norm,
+            shape,
+        )
     inputs = shape.channels // Conv(None, None, *shape.geometry).groups
     conv = (torch.randn(6, inputs, *[3] * (maps.ndim - 2)) / inputs**0.5).to(dtype) if shape.conv else None
     if name == "norm_activation":
-        return maps, weight, bias, conv, torch.randn(6).to(dtype) if shape.conv_bias else None, shape
+        return (
+            maps,
+            weight,
+            bias,
+            conv,
+            torch.randn(6).to(dtype) if shape.conv_bias else None,
+            shape,
+        )
     first = torch.randn(shape.channels, *shape.stem).div(4).to(dtype)
     frames = to_maps(torch.randint(shape.levels or 17, (*size[:-1], shape.stem[0])) + int(16 * shape.offset))
     first_bias = torch.randn(shape.channels).to(dtype) if shape.conv_bias else None
@@ -305,10 +335,11 @@ def assert_matches_reference(name, arguments, grads=None, function=None):
     got = outputs_and_gradients(function or fused, arguments, grads)
     own = outputs_and_gradients(reference, arguments, grads)
     on_cpu = outputs_and_gradients(reference, *map(to_cpu, (arguments, grads))) if GPU else own
-    exact = outputs_and_gradients(reference, cast(arguments, torch.float64), cast(grads, torch.float64))
+    # cuDNN's fp64 convolution of a single pixel crashes on an H200.
+    exact = outputs_and_gradients(reference, *(cast(to_cpu(x), torch.float64) for x in (arguments, grads)))
     for index, (result, baseline, other, truth) in enumerate(zip(got, own, on_cpu, exact, strict=True)):
         assert (result.dtype, result.shape) == (baseline.dtype, baseline.shape)
-        error = (result - truth).norm()
-        allowed = 2 * max((x.to(truth.device) - truth).norm() for x in (baseline, other))
+        error = (result.cpu() - truth).norm()
+        allowed = 2 * max((x.cpu() - truth).norm() for x in (baseline, other))
         allowed += FLOORS[arguments[0].dtype] * truth.norm()
         assert error <= allowed, f"{name}, result {index}: error {error:.3g}, allowed {allowed:.3g}"

@@ -6,7 +6,6 @@ It needs a process of its own, because a process that interprets Triton cannot c
 """
 
 import json
-import math
 import re
 import subprocess
 import sys
@@ -24,10 +23,13 @@ from gait_kernels.cross_attention import kernel as cross_attention
 from gait_kernels.decomposition import kernel as decomposition
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.horizontal_pool import kernel as horizontal_pool
+from gait_kernels.maps import to_maps
 from gait_kernels.max_pool import kernel as max_pool
 from gait_kernels.norm_activation import kernel as norm_activation
 from gait_kernels.position_add import kernel as position_add
 from gait_kernels.stem import kernel as stem
+from gait_kernels.stem import op as stem_op
+from gait_kernels.time_pool import kernel as time_pool
 from gait_kernels.tokens import kernel as tokens
 from gait_kernels.two_streams import kernel as two_streams
 from gaitformer.config.model import ModelConfig
@@ -83,7 +85,7 @@ def on_maps(dtype, layers, last, bands, steps=2):
         coefficients = batch_norm.coefficients(totals, vector, vector, 1e-5, False)
         picked = picked if pool > 1 else pixels
         out = norm_activation.forward(picked, coefficients, 0.01)
-        partials = norm_activation.backward_sums(out, picked, coefficients, 0.01, out)
+        partials = norm_activation.backward_sums(picked, coefficients, 0.01, out, None, out)[2]
         norm_activation.backward(out, pixels, coefficients, partials[0], 0.01, pool, places)
     pixels = torch.empty(steps, *last, dtype=dtype)
     for coefficients in [torch.empty(6, last[2])] + [None] * (bands != PAPER_BANDS):
@@ -91,14 +93,23 @@ def on_maps(dtype, layers, last, bands, steps=2):
         horizontal_pool.backward(out, pixels, coefficients, False, bands)
 
 
-def on_stem(dtype, size, window, channels, stride=1, steps=2):
-    frames = torch.empty(steps, *size, dtype=dtype)
-    matrix, coefficients = frames.new_empty(math.prod(window) * size[-1], channels), torch.empty(6, channels)
-    geometry = Conv(torch.empty(1, 1, *window), None, stride, window[0] // 2).geometry()
-    layer = frames, matrix, window, geometry
-    stem.moments(*layer)
-    out = stem.forward(*layer, coefficients, 0.01)
-    stem.backward_sums(*layer, coefficients, 0.01, out, out)
+def on_stem(dtype, size, window, channels, stride=1, steps=2, readers=1):
+    first = Conv(torch.empty(channels, size[-1], *window), None, stride, window[0] // 2)
+    frames, matrix, layer = stem_op.operands(to_maps(torch.empty(steps, *size, dtype=dtype)), first)
+    patches, coefficients = stem.products(frames, *layer), torch.empty(6, channels)
+    out = stem.forward(frames, matrix, coefficients, 0.01, layer)
+    partials = stem.backward_sums(
+        frames, matrix, coefficients, 0.01, layer, out, out if readers > 1 else None, out
+    )
+    stem.gradients(
+        partials, matrix, coefficients, (patches, patches.new_empty(len(patches), channels)), False
+    )
+
+
+def over_time(dtype, size, steps, norms):
+    pixels, coefficients = torch.empty(steps, *size, dtype=dtype), (torch.empty(6, size[-1]),) * norms
+    out, kept = time_pool.forward(pixels, pixels, coefficients, steps, 0.0)
+    time_pool.backward(out, (pixels, pixels), coefficients, coefficients, kept, steps)
 
 
 def on_tokens(dtype, count, channels, classes):
@@ -124,6 +135,8 @@ def paper(dtype, layers=1):
     on_clips(dtype, (2, 31, 30, 256), 8, False)
     on_maps(dtype, PAPER_LAYERS[:layers], (16, 11, 256), PAPER_BANDS)
     on_stem(dtype, (64, 44, 1), (5, 5), 32)
+    on_stem(dtype, (64, 44, 2), (5, 5), 32)
+    over_time(dtype, (16, 11, 512), 30, 2)
     on_tokens(dtype, 2, 256, 40)
     pixels = torch.empty(2, 64, 44, 32, dtype=dtype)
     pool_alone(pixels, 3)
@@ -132,7 +145,7 @@ def paper(dtype, layers=1):
 
 def residual(dtype):
     """The stems of GaitBase, of a ResNet and of a 3D network; the 3x3 pool; and both kinds of shortcut."""
-    on_stem(dtype, (64, 44, 1), (3, 3), 64)
+    on_stem(dtype, (64, 44, 1), (3, 3), 64, readers=2)
     on_stem(dtype, (224, 224, 3), (7, 7), 64, stride=2)
     on_stem(dtype, (4, 64, 44, 1), (3, 3, 3), 32)
     on_maps(dtype, [((64, 44, 64), 3)], (16, 11, 256), PAPER_BANDS)
@@ -140,8 +153,12 @@ def residual(dtype):
     norm_activation.forward(pixels, coefficients, 0.0, 3)
     for own_norm in (None, coefficients):
         norm_activation.forward(pixels, coefficients, 0.0, 1, pixels, own_norm)
-    for saved in ((pixels, None, None), (None, pixels, coefficients)):
-        norm_activation.shortcut_sums(pixels, pixels, coefficients, 0.0, *saved)
+    for norms, activated in ((1, pixels), (2, None)):
+        norm_activation.shortcut_sums(
+            [pixels] * norms, [coefficients] * norms, 0.0, activated, pixels, pixels
+        )
+    norm_activation.backward_sums(pixels, coefficients, 0.0, pixels, pixels)
+    over_time(dtype, (16, 11, 512), 30, 1)
 
 
 def awkward():
@@ -155,6 +172,7 @@ def ones():
     on_clips(torch.float16, (1, 1, 1, 1), 1, True, blocks=1)
     on_maps(torch.float16, [((1, 1, 1), 1), ((1, 1, 1), 3)], (1, 1, 1), (1,), steps=1)
     on_stem(torch.float16, (1, 1, 1, 1), (1, 1, 1), 1, steps=1)
+    over_time(torch.float16, (1, 1, 1), 1, 1)
     on_tokens(torch.float16, 1, 1, 1)
 
 
@@ -188,6 +206,19 @@ SM_90_CASES = {
 }
 
 
+def loop_instructions(cubin):
+    """The length of the longest loop that multiplies on the tensor cores, or 0."""
+    listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    lines = re.findall(r"^(\.L_x_\d+):|/\*\w{4,}\*/(.*);", listing, re.MULTILINE)
+    starts, code, loops = {}, [], []
+    for label, instruction in lines:
+        starts[label] = len(code)
+        code += [instruction] if instruction else []
+        if (jump := re.search(r"BRA.*(\.L_x_\d+)", instruction)) and jump[1] in starts:
+            loops.append(code[starts[jump[1]] :])
+    return max((len(loop) for loop in loops if "MMA" in "".join(loop)), default=0)
+
+
 def describe(kernel):
     facts = {"name": kernel.name, "shared": kernel.metadata.shared}
     if "ptx" not in kernel.asm:
@@ -198,11 +229,14 @@ def describe(kernel):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
+        if kernel.name.startswith("_stem") and kernel.metadata.target.arch == 90:
+            facts |= {"loop": loop_instructions(cubin.name), "warps": kernel.metadata.num_warps}
     ptx = kernel.asm["ptx"]
     return facts | {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx)),
+        "scalar_loads": bool(re.search(r"ld\.global(\.\w+)*(?<!\.v[24])\.b(16|32) ", ptx)),
         "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
@@ -245,6 +279,7 @@ def main(target):
             on_maps(torch.bfloat16, PAPER_LAYERS[:1], (16, 11, 256), PAPER_BANDS, steps)
         for steps in (1, 2, 16, 17):
             on_stem(torch.bfloat16, (steps, 64, 44, 1), (3, 3, 3), 32, steps=steps)
+            over_time(torch.bfloat16, (steps, 11, 512), steps, 2)
             pool_alone(torch.empty(steps, 64, 44, 32, dtype=torch.bfloat16), 3)
             on_tokens(torch.bfloat16, steps, 256, steps)
         variants = sorted({kernel.hash: kernel.name for kernel in compiled}.values())

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from bench.launches import intercepting
+from gait_kernels import Conv
 from gait_kernels.batch_norm.op import normalization
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.maps import to_maps, to_pixels
+from gait_kernels.stem.op import operands
 from tests.kernels.cases import (
     OPERATIONS,
     Norm,
@@ -128,8 +130,8 @@ def test_sums_over_maps_reach_past_int32(interpreter):
         with intercepting(lambda launch: (launch.start(), launches.append(launch))):
             batch_norm.moments(pixels, None, 1)
         return launches[0].arguments[1][-1], norm_activation.backward_sums(
-            pixels, pixels, coefficients, 0.01
-        )[-1]
+            pixels, coefficients, 0.01, pixels
+        )[2][-1]
 
     torch.testing.assert_close(last_partial_sums(large), last_partial_sums(small), rtol=0, atol=0)
 
@@ -138,19 +140,38 @@ def test_sums_over_maps_reach_past_int32(interpreter):
 def test_the_stem_reaches_past_int32(interpreter):
     from gait_kernels.stem import kernel
 
-    small = torch.randn(1, 64, 64, 4, device=needs_room(interpreter)).half()
-    matrix, coefficients = torch.randn_like(small[0, :36, :16, 0]), torch.rand(6, 16, device=small.device)
-    layer, grad = (matrix.contiguous(), (3, 3), (1, 2, 1, 1, 1, 1, 1)), torch.randn(1, 64, 32, 16).to(small)
+    device = needs_room(interpreter)
+    first = Conv(torch.randn(16, 4, 3, 3, device=device), stride=(1, 2), padding=1)
+    small, matrix, layer = operands(torch.randn(1, 4, 256, 64, device=device).half(), first)
+    coefficients, grad = torch.rand(6, 16, device=device), torch.randn(1, 256, 32, 16).to(small)
     if interpreter:
-        interpreter.last_programs = 2
+        interpreter.last_programs = 8
 
     def results(count):
         frames = at_the_end(small, 0, count)
-        out = kernel.forward(frames, *layer, coefficients, 0.01)[-1].clone()
-        sums = kernel.backward_sums(frames, *layer, coefficients, 0.01, at_the_end(grad, 0, count), None)
+        out = kernel.forward(frames, matrix, coefficients, 0.01, layer)[-1].clone()
+        sums = kernel.backward_sums(
+            frames, matrix, coefficients, 0.01, layer, at_the_end(grad, 0, count), None, None
+        )
         return out, sums[-1]
 
-    torch.testing.assert_close(results(2**17 + 1), results(1), rtol=0, atol=0)
+    torch.testing.assert_close(results(2**15 + 1), results(1), rtol=0, atol=0)
+
+
+def test_the_maximum_over_time_reaches_past_int32(interpreter):
+    from gait_kernels.time_pool import kernel
+
+    small = torch.randn(1, 64, 8, 4, 64, device=needs_room(interpreter)).half()
+    norms = (torch.rand(6, 64, device=small.device),)
+    if interpreter:
+        interpreter.last_programs = 4
+
+    def results(clips):
+        pixels = at_the_end(small, 0, clips).flatten(0, 1)
+        out, kept = kernel.forward(pixels, pixels, norms, 64, 0.01)
+        return [x[-1].clone() for x in (out, *kernel.backward(out, (pixels, pixels), norms, norms, kept, 64))]
+
+    torch.testing.assert_close(results(2**14 + 1), results(1), rtol=0, atol=0)
 
 
 @needs_products

@@ -123,6 +123,7 @@ def test_forward_and_backward_launch_inside_nvtx_ranges(triton_device, monkeypat
         "position_add_backward",
         "norm_activation": "batch_moments batch_coefficients norm_activation norm_activation_backward",
         "norm_add": "batch_moments batch_coefficients norm_add norm_add_backward",
+        "time_pool": "batch_moments batch_coefficients time_pool time_pool_backward",
         "stem": "stem_moments batch_coefficients stem max_pool max_pool_backward stem_backward",
         "tokens": "add_norm merge_streams bias_gelu bias_gelu_backward "
         "merge_streams_backward add_norm_backward",

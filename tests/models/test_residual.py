@@ -8,6 +8,7 @@ from torch import nn
 from gaitformer.config.files import load_config
 from gaitformer.fusion.transform import fold, fuse
 from gaitformer.models.complexity import count_model
+from gaitformer.models.layers import frame_conv
 from gaitformer.runs import build_model
 from tests.helpers import relative_error
 from tests.variants import variant_config
@@ -92,3 +93,12 @@ def test_3d_blocks_are_residual_blocks_of_3d_layers():
 def test_the_stem_s_pool_halves_the_maps():
     backbone = build_model(variant_config("gaitbase", model__stem_pool=True, model__stem_stride=1)).backbone
     assert backbone(torch.rand(1, 2, 64, 44)).shape == (1, 2, 12, 8, 6)
+
+
+@pytest.mark.parametrize("channels", [2, 7, 8])
+def test_a_narrow_shortcut_has_the_gradients_of_a_strided_convolution(channels):
+    layer = frame_conv(channels, 12, 1, 2)
+    maps = torch.randn(24, channels, 64, 44).contiguous(memory_format=torch.channels_last).requires_grad_()
+    outputs = layer(maps), F.conv2d(maps.double(), layer.weight.double(), stride=2)
+    got, exact = (torch.autograd.grad(y.square().sum(), [maps, layer.weight]) for y in outputs)
+    assert max(map(relative_error, got, exact)) < 1e-4

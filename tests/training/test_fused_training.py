@@ -18,7 +18,8 @@ from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.training.loop import Job, run_job
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
-from tests.helpers import TINY_SETTINGS, gaitformer, read_subjects, relative_error, tiny_config
+from tests.helpers import SHRINK, TINY_SETTINGS, gaitformer, read_subjects, relative_error, tiny_config
+from tests.kernels.cases import FLOORS
 
 
 @pytest.fixture
@@ -75,6 +76,56 @@ def test_on_casia_b(casia_b, train_fused):
     )
 
 
+@pytest.mark.parametrize("preset", ["casiab", "casiab-plus"])
+def test_a_preset_on_casia_b(preset, casia_b, triton_device, monkeypatch, tmp_path, capsys):
+    """A GPU trains the preset as it is, in 16 bits. The interpreter takes three tiny steps in fp32."""
+    gradients, errors, on_gpu = Stepper.gradients, [], triton_device.type == "cuda"
+
+    def results(stepper, batch):
+        losses, model = gradients(stepper, batch), stepper.model
+        found = {
+            name: [x.grad for x in getattr(model, name).parameters()] for name in ("backbone", "tpa", "head")
+        }
+        found |= {
+            "statistics": [x for x in model.buffers() if x.is_floating_point()],
+            "loss": [losses["loss"].detach()],
+        }
+        return losses, {
+            name: torch.cat([x.flatten() for x in group]).double() for name, group in found.items()
+        }
+
+    def plain_results(fused, batch, dtype):
+        wide = torch.promote_types(dtype, torch.float32)
+        model = initial_model(fused.config, False).to(fused.device, wide)
+        model.load_state_dict(fused.model.state_dict())
+        return results(Stepper(model, fused.config, dtype), batch._replace(frames=batch.frames.to(wide)))[1]
+
+    def compared(fused, batch):
+        wider = torch.float32 if fused.dtype.itemsize == 2 else torch.float64
+        own, exact = (plain_results(fused, batch, dtype) for dtype in (fused.dtype, wider))
+        losses, got = results(fused, batch)
+        errors.append(
+            {x: (relative_error(got[x], exact[x]), relative_error(own[x], exact[x])) for x in exact}
+        )
+        for name, (error, plain_error) in errors[-1].items():
+            assert error <= 2 * plain_error + FLOORS[fused.dtype], f"step {len(errors)}, {name}"
+        return losses
+
+    if on_gpu and (torch.cuda.mem_get_info()[1] < 60 * 2**30 or not torch.cuda.is_bf16_supported(False)):
+        pytest.skip("needs bf16, and 60 GiB for the plain model in fp32")
+    monkeypatch.setattr(Stepper, "gradients", compared)
+    monkeypatch.setattr("gaitformer.fusion.graphs.has_graphs", lambda _: False)
+    options = ["--steps=10"] if on_gpu else [*SHRINK, "--model.stem_stride=1", "--steps=3"]
+    assert (
+        gaitformer("train", "--config", preset, "--data", casia_b, "--out", tmp_path, "--fused", *options)
+        == 0
+    )
+    assert "Path: fused, Triton kernels" in capsys.readouterr().out and len(errors) == (10 if on_gpu else 3)
+    with capsys.disabled():
+        worst = {name: max((x[name] for x in errors), key=lambda x: x[0]) for name in errors[0]}
+        print(f"\n{preset}, the largest error fused and that step's plain one: {worst}")
+
+
 @pytest.mark.parametrize("precision", DTYPES)
 def test_the_check_before_training_passes_and_changes_nothing(triton_device, precision):
     model = initial_model(tiny_config(), fused=True).to(triton_device)
@@ -129,6 +180,17 @@ def test_the_check_passes_a_stem_whose_gradient_its_norm_cancels(triton_device):
     model.backbone.stages[0][0][0] = nn.Conv2d(1, 4, 1, stride=4)
     frames, numbers = torch.rand(2, 2, 64, 44, device=triton_device), torch.arange(2).repeat(2, 1)
     assert check_paths_agree(model.to(triton_device), frames, numbers.to(triton_device), torch.float32) < 1e-4
+
+
+@pytest.mark.parametrize(("capability", "named"), [(90, True), (80, False)])
+def test_on_hopper_a_disagreement_names_the_switch_for_wgmma(monkeypatch, capability, named):
+    right, model = gait_kernels.stem_activate, initial_model(tiny_config(), fused=True)
+    monkeypatch.setattr(gait_kernels, "stem_activate", lambda *x: tree_map(FAULTS["output"], right(*x)))
+    monkeypatch.setattr("gaitformer.fusion.agreement.compute_capability", lambda _: capability)
+    monkeypatch.delenv("DISABLE_MMA_V3", raising=False)
+    with pytest.raises(Disagreement) as raised:
+        check_paths_agree(model, torch.rand(2, 2, 64, 44), torch.arange(2).repeat(2, 1), torch.float32)
+    assert ("set DISABLE_MMA_V3=1" in str(raised.value)) == named
 
 
 FAULTS = {

@@ -22,7 +22,7 @@ from gait_kernels.batch_norm import rows as _rows
 from gait_kernels.batch_norm.reference import over_processes
 from gait_kernels.max_pool.kernel import Tiling, load_sign, load_window, locate_cells, pixel_at, store_window
 from gait_kernels.max_pool.reference import empty_picks
-from gait_kernels.tiles import load_rows, load_vector, locate, run, store_vector
+from gait_kernels.tiles import load_rows, load_tile, load_vector, locate, run, store_vector
 
 TILES_PER_SUM = 16
 
@@ -52,6 +52,15 @@ def normalize(x: Block, norm: Blocks) -> tuple[Block, Block]:
 def leak(y: Block, value: Block, SLOPE: constexpr) -> Block:
     """`value` times LeakyReLU's slope at y: the activation for value = y, and its backward for a gradient."""
     return tl.where(y <= 0, 0.0, value) if SLOPE == 0 else tl.where(y > 0, value, value * SLOPE)
+
+
+@triton.jit
+def load_gradients(grad: Block, other_grad: Block, r: Block, count: Block, c: Block, C: constexpr) -> Block:
+    """An activation's gradient in fp32, plus that from its second reader if it has one."""
+    total = load_tile(grad, r, count, c, C).to(tl.float32)
+    if other_grad is not None:
+        total += load_tile(other_grad, r, count, c, C).to(tl.float32)
+    return total
 
 
 @triton.jit

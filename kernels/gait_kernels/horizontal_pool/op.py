@@ -10,7 +10,7 @@ from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, norm_gradients, normalization
 from gait_kernels.horizontal_pool import algebra
 from gait_kernels.launch import launch
-from gait_kernels.maps import SLOPE, check_maps, check_slope, to_maps, to_pixels
+from gait_kernels.maps import SLOPE, check_maps, check_slope, check_steps, to_maps, to_pixels
 
 
 def pool_bands(
@@ -33,8 +33,7 @@ def pool_bands(
     """
     check_maps(maps, norm)
     check_slope(slope)
-    if steps < 1 or maps.shape[0] % steps:
-        raise ValueError(f"steps ({steps}) must divide the number of frames ({maps.shape[0]})")
+    check_steps(steps, maps)
     if not bands or any(count < 1 or maps.shape[2] % count for count in bands):
         raise ValueError(f"bands must each divide the {maps.shape[2]} rows, got {list(bands)}")
     return dispatch(_in_triton, algebra.pool_bands, maps, steps, bands, norm, slope)

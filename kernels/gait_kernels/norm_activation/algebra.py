@@ -13,13 +13,11 @@ from torch._subclasses import FakeTensor
 
 from gait_kernels.backend import is_eager_cpu_training
 from gait_kernels.batch_norm.reference import Statistics, norm_backward, normalized, statistics_of
-from gait_kernels.convolution import Conv
+from gait_kernels.convolution import Next
 from gait_kernels.norm_activation import reference
 
 
-def norm_activate_both(
-    maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: float
-) -> tuple[Tensor, Tensor]:
+def norm_activate_both(maps: Tensor, norm: Any, pool: int, conv: Next, slope: float) -> tuple[Tensor, Tensor]:
     applies = pool == 2 and is_eager_cpu_training(maps) and getattr(norm, "exact_sums", True)
     # Tensors that are only counted have no values to look at.
     if not applies or isinstance(maps, FakeTensor) or not (norm.weight > 0).all():

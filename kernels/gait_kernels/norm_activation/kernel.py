@@ -11,6 +11,8 @@ pixels' gradient. A pixel that is in no window still has its share in the statis
 The activation never falls, so the pool can come before it.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -23,6 +25,7 @@ from gait_kernels.batch_norm.kernel import (
     TILES_PER_SUM,
     leak,
     load_batch_terms,
+    load_gradients,
     load_norm,
     normalize,
     store_sums,
@@ -75,16 +78,17 @@ def _activate(
 
 @triton.jit(do_not_specialize=["count"])
 def _activate_backward_sums(
-    grad: Block,
     pixels: Block,
+    grad: Block,
+    other_grad: Block,
     coefficients: Block,
     partials: Block,
+    d_sum: Block,
     out: Block,
     activated: Block,
     shortcut: Block,
     shortcut_coefficients: Block,
     shortcut_partials: Block,
-    d_sum: Block,
     count: Block,
     H: constexpr,
     W: constexpr,
@@ -96,8 +100,8 @@ def _activate_backward_sums(
     SLOPE: constexpr,
     TILES: constexpr,
 ) -> None:
-    """With a shortcut, dy goes to `d_sum`. Its signs come from the output `activated`, unless the shortcut
-    has a norm: then `shortcut` is read in any case, for that norm's sums.
+    """With a shortcut or a second gradient, dy goes to `d_sum`. With a shortcut, its signs come from the
+    output `activated`, unless the shortcut has a norm: then `shortcut` is read anyway, for that norm's sums.
     """
     block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     c = chunk * TILE_C + tl.arange(0, TILE_C)
@@ -115,7 +119,7 @@ def _activate_backward_sums(
             y += other
         if activated is not None:
             y = load_tile(activated, r, count, c, C).to(tl.float32)
-        dy = leak(y, load_tile(grad, r, count, c, C).to(tl.float32), SLOPE)
+        dy = leak(y, load_gradients(grad, other_grad, r, count, c, C), SLOPE)
         if d_sum is not None:
             store_tile(d_sum, r, count, c, C, dy)
             dy = dy.to(d_sum.dtype.element_ty).to(tl.float32)  # sum what the second pass will read
@@ -178,35 +182,43 @@ def forward(
 
 
 def backward_sums(
-    grad: Tensor, pixels: Tensor, coefficients: Tensor, slope: float, out: Tensor | None = None
-) -> Tensor:
-    """The first pass: partial sums [blocks, 2, C]. It also fills `out` with the output, if that is given."""
-    tiling = Tiling(pixels, 1, "norm_activation_sums", TILES_PER_SUM)
-    partials = pixels.new_empty((tiling.blocks, 2, pixels.shape[-1]), dtype=torch.float32)
-    tiling.run(
-        _activate_backward_sums,
-        (grad, pixels, coefficients, partials, out, *[None] * 5),
-        slope,
-        TILES_PER_SUM,
-    )
-    return partials
-
-
-def shortcut_sums(
-    grad: Tensor,
     pixels: Tensor,
     coefficients: Tensor,
     slope: float,
+    grad: Tensor,
+    other_grad: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, float, Tensor]:
+    """The first pass. It also fills `out` with the output, if that is given.
+
+    Returns:
+        The gradient and the slope for the second pass, and partial sums [blocks, 2, C].
+    """
+    tiling = Tiling(pixels, 1, "norm_activation_sums", TILES_PER_SUM)
+    partials = pixels.new_empty((tiling.blocks, 2, pixels.shape[-1]), dtype=torch.float32)
+    d_sum = None if other_grad is None else torch.empty_like(grad)
+    tensors = (pixels, grad, other_grad, coefficients, partials, d_sum, out, *[None] * 4)
+    tiling.run(_activate_backward_sums, tensors, slope, TILES_PER_SUM)
+    return (grad, slope, partials) if d_sum is None else (d_sum, 1.0, partials)
+
+
+def shortcut_sums(
+    pixels: Sequence[Tensor],
+    coefficients: Sequence[Tensor],
+    slope: float,
     activated: Tensor | None,
-    shortcut: Tensor | None,
-    shortcut_coefficients: Tensor | None,
+    grad: Tensor,
+    other_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The first pass with a shortcut: the sum's gradient, and partial sums [norms, blocks, 2, C]."""
-    tiling, d_sum = Tiling(pixels, 1, "norm_activation_sums", TILES_PER_SUM), torch.empty_like(grad)
-    shape = (1 if shortcut is None else 2, tiling.blocks, 2, pixels.shape[-1])
-    partials = pixels.new_empty(shape, dtype=torch.float32)
-    own_norm = shortcut, shortcut_coefficients, None if shortcut is None else partials[1]
-    tensors = (grad, pixels, coefficients, partials[0], None, activated, *own_norm, d_sum)
+    """The first pass with a shortcut. `pixels` and `coefficients` have an entry for each norm.
+
+    Returns:
+        The gradient of the sum, and partial sums [norms, blocks, 2, C].
+    """
+    tiling, d_sum = Tiling(pixels[0], 1, "norm_activation_sums", TILES_PER_SUM), torch.empty_like(grad)
+    partials = grad.new_empty((len(pixels), tiling.blocks, 2, grad.shape[-1]), dtype=torch.float32)
+    own_norm = (pixels[1], coefficients[1], partials[1]) if len(pixels) > 1 else [None] * 3
+    tensors = (pixels[0], grad, other_grad, coefficients[0], partials[0], d_sum, None, activated, *own_norm)
     tiling.run(_activate_backward_sums, tensors, slope, TILES_PER_SUM)
     return d_sum, partials
 

@@ -1,5 +1,6 @@
 """Norm, activation and pool as a PyTorch operator, which can span the next convolution."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from gait_kernels.batch_norm.op import from_moments, moments, norm_gradients
 from gait_kernels.batch_norm.rows import SCALE
 from gait_kernels.convolution import (
     Conv,
+    Next,
     as_conv,
     check_conv,
     span_arguments,
@@ -47,22 +49,22 @@ def norm_activate(
 
 
 def norm_activate_both(
-    maps: Tensor, norm: Any, pool: int = False, conv: Conv | None = None, slope: float = SLOPE
+    maps: Tensor, norm: Any, pool: int = False, conv: Next = None, slope: float = SLOPE
 ) -> tuple[Tensor, Tensor]:
     """Like `norm_activate`, but return the convolution's input too, for a second reader such as a shortcut.
 
     Returns:
-        The pooled activation, and its convolution. Without `conv`, both are the activation.
+        The pooled activation, and its convolution. Without `conv`, or with a `Fork` in its place, both are
+        the activation.
     """
     check_maps(maps, norm, allow_3d=True)
     check_slope(slope)
     shape = check_pool(pool, maps.shape)
-    if conv is not None:
-        check_conv(conv, shape, maps)
+    check_conv(conv, shape, maps)
     return dispatch(_in_triton, algebra.norm_activate_both, maps, norm, window_side(pool), conv, slope)
 
 
-def _in_triton(maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: float) -> tuple[Tensor, Tensor]:
+def _in_triton(maps: Tensor, norm: Any, pool: int, conv: Next, slope: float) -> tuple[Tensor, Tensor]:
     pixels, totals, picked, places = to_pixels(maps).contiguous(), None, None, None
     if norm.training:
         totals, picked, places = moments(pixels.detach(), norm.weight.detach(), pool)
@@ -73,11 +75,11 @@ def _in_triton(maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: flo
 
 
 def _forward(
-    pixels: Tensor, coefficients: Tensor, slope: float, pool: int, conv: Tensor | None, geometry: list[int]
+    pixels: Tensor, coefficients: Tensor, slope: float, pool: int, *spanned: Any
 ) -> tuple[Tensor, Tensor]:
     from gait_kernels.norm_activation import kernel
 
-    return span_forward(kernel.forward(pixels, coefficients, slope, pool), conv, geometry)
+    return span_forward(kernel.forward(pixels, coefficients, slope, pool), *spanned)
 
 
 def _backward(
@@ -97,9 +99,8 @@ def _backward(
     if pool > 1 and picked is None:  # the norm was frozen, so no pass for its statistics picked them
         picked, places = max_pool.forward(pixels, pool, coefficients[SCALE])
     source = pixels if picked is None else picked
-    grad, partials, d_conv = span_backward(
-        lambda grad, out: kernel.backward_sums(grad, source, coefficients, slope, out), source.shape, *spanned
-    )
+    first_pass = partial(kernel.backward_sums, source, coefficients, slope)
+    (grad, slope, partials), d_conv = span_backward(first_pass, source.shape, *spanned)
     own, total = total_sums(partials, synchronized)
     return kernel.backward(grad, pixels, coefficients, total, slope, pool, places), own, d_conv
 
@@ -120,8 +121,9 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Takes pixels [F, ..., C], a `Normalization`, what `moments` picked if it ran, and `span_arguments`."""
     source, side = (pixels, pool) if picked is None else (picked, 1)
-    out, convolved = launch("norm_activation", _forward, source, coefficients, slope, side, conv, geometry)
-    return out.to(pixels.dtype), convolved.to(pixels.dtype)
+    return launch(
+        "norm_activation", _forward, source, coefficients, slope, side, pixels.dtype, conv, geometry
+    )
 
 
 @torch.library.custom_op("gait_kernels::norm_activation_backward", mutates_args=())
@@ -134,14 +136,14 @@ def backward(
     picked: Tensor | None,
     places: Tensor | None,
     grad: Tensor | None,
-    d_convolved: Tensor | None,
+    d_second: Tensor | None,
     conv: Tensor | None,
     geometry: list[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the pixels, of the norm's weight and bias as [2, C], and of `conv` (or nothing)."""
     own = pixels, coefficients, synchronized, slope, pool, picked, places
     d_pixels, sums, d_conv = launch(
-        "norm_activation_backward", _backward, *own, grad, d_convolved, conv, geometry
+        "norm_activation_backward", _backward, *own, grad, d_second, conv, geometry
     )
     return d_pixels.to(pixels.dtype), sums, d_conv.to(pixels.dtype)
 
@@ -164,13 +166,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(pixels, coefficients, picked, places, conv)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, d_convolved: Tensor | None) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, d_second: Tensor | None) -> tuple[Any, ...]:
     pixels, coefficients, picked, places, conv = ctx.saved_tensors
-    conv = None if d_convolved is None else conv
-    if grad is None and conv is None:
+    conv = None if d_second is None else conv
+    if grad is None and d_second is None:
         return (None,) * 11
     d_pixels, sums, d_conv = backward(
-        pixels, coefficients, *ctx.options, picked, places, grad, d_convolved, conv, ctx.geometry
+        pixels, coefficients, *ctx.options, picked, places, grad, d_second, conv, ctx.geometry
     )
     return d_pixels, *norm_gradients(ctx, sums), *[None] * 4, None if conv is None else d_conv, None
 

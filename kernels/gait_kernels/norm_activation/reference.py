@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gait_kernels.batch_norm.reference import batch_norm
-from gait_kernels.convolution import Conv, as_conv
+from gait_kernels.convolution import Conv, Next, as_conv
 from gait_kernels.maps import SLOPE
 from gait_kernels.max_pool.reference import max_pool
 
@@ -18,9 +18,7 @@ def activate_(maps: Tensor, slope: float) -> Tensor:
     return F.leaky_relu_(maps, slope) if slope else F.relu_(maps)
 
 
-def norm_activate_both(
-    maps: Tensor, norm: Any, pool: int, conv: Conv | None, slope: float
-) -> tuple[Tensor, Tensor]:
+def norm_activate_both(maps: Tensor, norm: Any, pool: int, conv: Next, slope: float) -> tuple[Tensor, Tensor]:
     maps = max_pool(activate_(batch_norm(maps, norm), slope), pool)
     return maps, maps if conv is None else conv.apply(maps)
 

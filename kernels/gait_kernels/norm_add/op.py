@@ -13,6 +13,7 @@ from torch import Tensor
 from gait_kernels.backend import dispatch
 from gait_kernels.batch_norm.op import Normalization, norm_gradients, normalization
 from gait_kernels.clips import check_like
+from gait_kernels.convolution import Fork, one_or_two, span_fake, span_forward, span_results
 from gait_kernels.launch import launch
 from gait_kernels.maps import SLOPE, check_maps, check_slope, to_maps, to_pixels
 from gait_kernels.norm_add import reference
@@ -33,22 +34,45 @@ def norm_add_activate(
         >>> norm_add_activate(maps, torch.nn.BatchNorm2d(8), shortcut, slope=0).shape
         torch.Size([4, 8, 16, 12])
     """
+    check_block(maps, norm, shortcut, shortcut_norm, slope)
+    return dispatch(_in_triton, reference.norm_add_activate, maps, norm, shortcut, shortcut_norm, slope)
+
+
+def norm_add_fork(
+    maps: Tensor, norm: Any, shortcut: Tensor, shortcut_norm: Any = None, slope: float = SLOPE
+) -> tuple[Tensor, Tensor]:
+    """Return the result of `norm_add_activate` twice, for the next block's two readers. See `Fork`."""
+    check_block(maps, norm, shortcut, shortcut_norm, slope)
+    return dispatch(_forked_in_triton, reference.norm_add_fork, maps, norm, shortcut, shortcut_norm, slope)
+
+
+def check_block(maps: Tensor, norm: Any, shortcut: Tensor, shortcut_norm: Any, slope: float) -> None:
     check_maps(maps, norm, allow_3d=True)
     check_like("shortcut", shortcut, maps.shape, maps)
     check_maps(shortcut, shortcut_norm, allow_3d=True)
     check_slope(slope)
-    return dispatch(_in_triton, reference.norm_add_activate, maps, norm, shortcut, shortcut_norm, slope)
 
 
-def _in_triton(maps: Tensor, norm: Any, shortcut: Tensor, shortcut_norm: Any, slope: float) -> Tensor:
+def _outputs(
+    maps: Tensor, norm: Any, shortcut: Tensor, shortcut_norm: Any, slope: float
+) -> tuple[Tensor, Tensor]:
     pixels, others = to_pixels(maps).contiguous(), to_pixels(shortcut).contiguous()
     first = normalization(to_maps(pixels), norm)
     second = Normalization() if shortcut_norm is None else normalization(to_maps(others), shortcut_norm)
-    return to_maps(forward(pixels, *first, others, *second, slope))
+    return forward(pixels, *first, others, *second, slope)
+
+
+def _in_triton(*block: Any) -> Tensor:
+    return to_maps(_outputs(*block)[0])
+
+
+def _forked_in_triton(*block: Any) -> tuple[Tensor, Tensor]:
+    return span_results(Fork(), *_outputs(*block))
 
 
 def _backward(
     grad: Tensor,
+    other_grad: Tensor | None,
     out: Tensor | None,
     slope: float,
     pixels: list[Tensor],
@@ -58,8 +82,7 @@ def _backward(
     from gait_kernels.batch_norm.kernel import total_sums
     from gait_kernels.norm_activation import kernel
 
-    own_norm = (pixels[1], coefficients[1]) if len(pixels) > 1 else (None, None)
-    d_sum, partials = kernel.shortcut_sums(grad, pixels[0], coefficients[0], slope, out, *own_norm)
+    d_sum, partials = kernel.shortcut_sums(pixels, coefficients, slope, out, grad, other_grad)
     results = []
     for source, norm, shared, sums in zip(pixels, coefficients, synchronized, partials, strict=True):
         own, total = total_sums(sums, shared)
@@ -80,17 +103,18 @@ def forward(
     shortcut_bias: Tensor | None,
     shortcut_synchronized: bool,
     slope: float,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Takes pixels [F, ..., C] with their `Normalization`, and the shortcut with its own or an empty one."""
     from gait_kernels.norm_activation import kernel
 
     out = launch("norm_add", kernel.forward, pixels, coefficients, slope, 1, shortcut, shortcut_coefficients)
-    return out.to(pixels.dtype)
+    return span_forward(out, pixels.dtype, None, [])
 
 
 @torch.library.custom_op("gait_kernels::norm_add_backward", mutates_args=())
 def backward(
     grad: Tensor,
+    other_grad: Tensor | None,
     out: Tensor | None,
     slope: float,
     pixels: list[Tensor],
@@ -100,34 +124,38 @@ def backward(
     """Each list has an entry for each norm. Returns the gradients of the first norm's input, of its weight
     and bias as [2, C], and of the shortcut; and those of the second norm's weight and bias, if there is one.
     """
-    results = launch("norm_add_backward", _backward, grad, out, slope, pixels, coefficients, synchronized)
+    results = launch(
+        "norm_add_backward", _backward, grad, other_grad, out, slope, pixels, coefficients, synchronized
+    )
     return [x if index % 2 else x.to(grad.dtype) for index, x in enumerate(results)]
 
 
 @forward.register_fake
-def _forward_fake(pixels: Tensor, *_: Any) -> Tensor:
-    return pixels.new_empty(pixels.shape)
+def _forward_fake(pixels: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return span_fake(pixels.new_empty(pixels.shape), None, [])
 
 
 @backward.register_fake
-def _backward_fake(grad: Tensor, _: Any, __: float, pixels: list[Tensor], *___: Any) -> list[Tensor]:
+def _backward_fake(grad: Tensor, *others: Any) -> list[Tensor]:
     layouts = [(grad.shape, grad.dtype), ((2, grad.shape[-1]), torch.float32)] * 2
-    return [grad.new_empty(shape, dtype=dtype) for shape, dtype in layouts[: 2 + len(pixels)]]
+    return [grad.new_empty(shape, dtype=dtype) for shape, dtype in layouts[: 2 + len(others[-1])]]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     norms = [inputs[:5]] if inputs[6] is None else [inputs[:5], inputs[5:10]]
     pixels, coefficients, _, _, ctx.synchronized = zip(*norms, strict=True)
     ctx.slope = inputs[-1]
     needs_signs = len(norms) == 1 and ctx.slope != 1
-    ctx.save_for_backward(output if needs_signs else None, *pixels, *coefficients)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[0] if needs_signs else None, *pixels, *coefficients)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    if all(grad is None for grad in grads):
+        return (None,) * 11
     (out, *saved), norms = ctx.saved_tensors, len(ctx.synchronized)
-    d_pixels, sums, d_shortcut, *own_sums = backward(
-        grad, out, ctx.slope, saved[:norms], saved[norms:], list(ctx.synchronized)
-    )
+    own = out, ctx.slope, saved[:norms], saved[norms:], list(ctx.synchronized)
+    d_pixels, sums, d_shortcut, *own_sums = backward(*one_or_two(*grads), *own)
     own_norm = norm_gradients(ctx, own_sums[0], 6) if own_sums else [None] * 4
     return d_pixels, *norm_gradients(ctx, sums), d_shortcut, *own_norm, None
 

@@ -16,3 +16,8 @@ def norm_add_activate(
     return activate_(
         maps.add_(shortcut if shortcut_norm is None else batch_norm(shortcut, shortcut_norm)), slope
     )
+
+
+def norm_add_fork(*block: Any) -> tuple[Tensor, Tensor]:
+    out = norm_add_activate(*block)
+    return out, out

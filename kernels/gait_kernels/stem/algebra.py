@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gait_kernels.batch_norm.reference import count_batch, is_synchronized, over_processes, update_running
-from gait_kernels.convolution import Conv, split_geometry
+from gait_kernels.convolution import Conv, Next, split_geometry
 from gait_kernels.maps import to_maps, to_pixels
 from gait_kernels.max_pool.reference import max_pool
 from gait_kernels.norm_activation.reference import activate_
@@ -36,7 +36,7 @@ def pays_off(frames: Tensor, first: Conv, norm: Any) -> bool:
 
 
 def stem_activate(
-    frames: Tensor, first: Conv, norm: Any, pool: int, conv: Conv | None, slope: float
+    frames: Tensor, first: Conv, norm: Any, pool: int, conv: Next, slope: float
 ) -> tuple[Tensor, Tensor]:
     momentum = count_batch(first.output_shape(frames.shape), norm)
     rows, columns = split_geometry(first.geometry())[1]

@@ -1,23 +1,24 @@
-"""The stem in Triton. Its convolution is so cheap that each kernel computes it again from the frames.
+"""The stem in Triton. Its convolution is so cheap that it is computed again from the frames, and not stored.
 
-A program owns tiles of output pixels and a chunk of channels. It gathers each pixel's patch p, appends a 1,
-and multiplies by the weight: x = p W. W is a matrix [K, C], with a row for the 1 if there is a bias.
+With p a pixel's patch, followed by a 1, the convolution is x = p W. W is a matrix [K, C], with a row for the
+1 if there is a bias. A program owns tiles of groups of pixels (see patches.py) and a chunk of their channels.
 
-    _stem_moments   reads the frames, and writes the partial moments of x
+    _stem_products  reads the frames, and writes partial sums of p^T p. The norm's statistics follow from them
     _stem           reads the frames, and writes the activation
-    _stem_backward  reads the frames and the activation's gradient, and writes partial sums. If the next
-                    convolution needs the activation for its weight's gradient, it writes that again
+    _stem_backward  reads the frames and the activation's gradient, and writes partial sums of p^T dy. If the
+                    next convolution needs the activation for its weight's gradient, it writes that again
 
 The frames need no gradient, so that of x, scale (dy - a (x - mean) - b), is never formed. The weight's is
 
     scale (sum p^T dy - a sum p^T (x - mean) - b sum p^T)
 
-One pass gives these three sums. The norm's own, of dy and of dy (x - mean), follow from the first, thanks to
-the 1. There are no atomics.
+The last two sums follow from that of p^T p. Those of dy and dy x, for a and b, follow from the first. A tiny
+kernel, _stem_gradients, does this algebra. There are no atomics.
 """
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,135 +29,115 @@ from triton.language import constexpr
 from triton.language import tensor as Block
 from triton.language import tuple as Blocks
 
-from gait_kernels.batch_norm.kernel import leak, load_norm, normalize, store_moments
-from gait_kernels.convolution import output_size, split_geometry
+from gait_kernels.batch_norm.kernel import leak, load_batch_terms, load_gradients, load_norm, store_sums
+from gait_kernels.batch_norm.reference import over_processes
 from gait_kernels.launch import convolution_precision
 from gait_kernels.max_pool.kernel import locate_cells
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, load_tile, locate, run, store_tile
+from gait_kernels.stem.patches import describe_patches
+from gait_kernels.tiles import channel_tile, load_tile, load_vector, locate, run, store_tile
 
-_PIXELS_PER_SUM = 2048
-_PATCH_TILE = 32
-_CHANNEL_TILES = {"stem": 64, "stem_backward": 32}  # with 64, the backward's sums would spill
+_GROUPS_PER_PROGRAM = {"stem_products": 2048, "stem": 1024, "stem_backward": 4096}
+_CHANNEL_TILE = 64
 _SIZES = ["count", "steps", "out_steps"]
-# An axis of the convolution is a tuple of these.
-_KERNEL, _STRIDE, _PADDING, _DILATION, _SIZE, _OUT = (constexpr(index) for index in range(6))
-
-
-@triton.jit
-def _along(out: Block, tap: Block, size: Block, AXIS: constexpr) -> tuple[Block, Block, Block]:
-    """On one axis: where each pixel's patch starts, how far in each tap lies, and which taps are inside."""
-    start, offset = out * AXIS[_STRIDE] - AXIS[_PADDING], tap * AXIS[_DILATION]
-    at = start[:, None] + offset[None, :]
-    return start, offset, (at >= 0) & (at < size)
 
 
 @triton.jit
 def _load_patches(
-    frames: Block,
-    first: Block,
-    sizes: Blocks,
-    k: Block,
-    TIME: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    INPUTS: constexpr,
-    TILE_R: constexpr,
+    frames: Block, first: Block, sizes: Blocks, k: Block, P: constexpr, TILE_R: constexpr
 ) -> Block:
-    """Elements k of the patches of output pixels `first` onward, as [TILE_R, k]. Past the end they are 0."""
+    """Elements k of the patches of groups `first` onward. Past a patch's end they are 1; past the last, 0."""
     count, steps, out_steps = sizes
-    AREA: constexpr = ROWS[_KERNEL] * COLUMNS[_KERNEL]
-    TAPS: constexpr = TIME[_KERNEL] * AREA
-    frame, row, column, inside = locate_cells(first, count, ROWS[_OUT], COLUMNS[_OUT], 1, TILE_R)
-    tap = k // INPUTS
-    top, down, in_rows = _along(row, tap % AREA // COLUMNS[_KERNEL], ROWS[_SIZE], ROWS)
-    left, right, in_columns = _along(column, tap % COLUMNS[_KERNEL], COLUMNS[_SIZE], COLUMNS)
-    wanted = inside[:, None] & (tap < TAPS)[None, :] & in_rows & in_columns
+    frame, row, group, inside = locate_cells(first, count, P.out_rows, P.out_groups, 1, TILE_R)
     if steps is not None:
-        begin, later, in_clip = _along(frame.to(tl.int32) % out_steps, tap // AREA, steps, TIME)
-        frame = (frame.to(tl.int32) // out_steps).to(tl.int64) * steps + begin
-        down, wanted = down + later * ROWS[_SIZE], wanted & in_clip
-    start = ((frame * ROWS[_SIZE] + top) * COLUMNS[_SIZE] + left) * INPUTS
-    offset = (down * COLUMNS[_SIZE] + right) * INPUTS + k % INPUTS
-    patches = tl.load(frames + start[:, None] + offset[None, :], mask=wanted, other=0.0)
-    return tl.where(inside[:, None] & (k == TAPS * INPUTS)[None, :], 1.0, patches).to(patches.dtype)
+        clip, step = frame.to(tl.int32) // out_steps, frame.to(tl.int32) % out_steps
+        frame = clip.to(tl.int64) * steps + step * P.time_stride
+    line = k // P.segment
+    start = frame * P.frame_size + (row * P.next_row + group * P.next_group)
+    offset = line // P.kernel_rows * P.tap_later + line % P.kernel_rows * P.tap_down + k % P.segment
+    wanted = inside[:, None] & (line < P.lines)[None, :]
+    return tl.load(
+        frames + start[:, None] + offset[None, :], mask=wanted, other=inside[:, None].to(tl.float32)
+    )
 
 
 @triton.jit
-def _convolve(
+def _own_place(k: Block, pixel: Block, P: constexpr) -> tuple[Block, Block]:
+    """Where element k of a group's patch lies in the patch of one of its pixels, and whether it does."""
+    line, across = k // P.segment, k % P.segment // P.inputs - pixel * P.column_stride
+    tap = across // P.column_dilation
+    is_tap = (line < P.lines) & (across >= 0) & (across % P.column_dilation == 0) & (tap < P.kernel_columns)
+    place = (line * P.kernel_columns + tap) * P.inputs + k % P.segment % P.inputs
+    is_one = k == P.lines * P.segment
+    return tl.where(is_one, P.length, place), (is_tap | is_one) & (pixel < P.group)
+
+
+@triton.jit
+def _load_banded(matrix: Block, k: Block, n: Block, K: constexpr, P: constexpr) -> Block:
+    """Rows k and columns n of the matrix that takes a group's patch to all its pixels' channels."""
+    place, exists = _own_place(k[:, None], (n // P.channels)[None, :], P)
+    return tl.load(matrix + place * P.channels + (n % P.channels)[None, :], exists & (place < K), other=0.0)
+
+
+@triton.jit
+def _load_affine(coefficients: Block, n: Block, P: constexpr) -> Blocks:
+    """The norm as a scale and a shift. A third vector would not fit the registers."""
+    mean, scale, bias = load_norm(coefficients, n % P.channels, P.channels)
+    return scale, bias - mean * scale
+
+
+@triton.jit
+def _convolve_in_parts(
     frames: Block,
     matrix: Block,
     first: Block,
     sizes: Blocks,
-    c: Block,
-    TIME: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    INPUTS: constexpr,
+    n: Block,
     K: constexpr,
-    C: constexpr,
+    P: constexpr,
     TILE_R: constexpr,
-    TILE_K: constexpr,
     PRECISION: constexpr,
 ) -> Block:
-    x = tl.zeros((TILE_R, c.shape[0]), tl.float32)
-    for start in range(0, K, TILE_K):
-        k = start + tl.arange(0, TILE_K)
-        patches = _load_patches(frames, first, sizes, k, TIME, ROWS, COLUMNS, INPUTS, TILE_R)
-        x = tl.dot(patches, load_tile(matrix, k, K, c, C), x, input_precision=PRECISION)
+    """For patches that no tile holds whole."""
+    x = tl.zeros((TILE_R, n.shape[0]), tl.float32)
+    STEP: constexpr = 512 // frames.dtype.element_ty.primitive_bitwidth
+    for start in range(0, P.lines * P.segment + 1, STEP):
+        k = start + tl.arange(0, STEP)
+        patches = _load_patches(frames, first, sizes, k, P, TILE_R)
+        x = tl.dot(patches, _load_banded(matrix, k, n, K, P), x, input_precision=PRECISION)
     return x
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _stem_moments(
+def _stem_products(
     frames: Block,
-    matrix: Block,
     partials: Block,
     count: Block,
     steps: Block,
     out_steps: Block,
-    TIME: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    INPUTS: constexpr,
-    K: constexpr,
-    C: constexpr,
+    P: constexpr,
+    GROUPS: constexpr,
     TILE_R: constexpr,
     TILE_K: constexpr,
-    TILE_C: constexpr,
-    PIXELS: constexpr,
-    PRECISION: constexpr,
+    PARTS: constexpr,
 ) -> None:
-    block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
-    r, c = tl.arange(0, TILE_R), chunk * TILE_C + tl.arange(0, TILE_C)
-    first, sizes = block * PIXELS, (count, steps, out_steps)
-    own = tl.minimum(count - first, PIXELS).to(tl.int32)
+    """The products are exact: 16-bit values are multiplied in fp32, and fp32 ones in fp64."""
+    WIDE: constexpr = partials.dtype.element_ty
+    block, down, across = locate(PARTS, PARTS)
+    i, j = down * TILE_K + tl.arange(0, TILE_K), across * TILE_K + tl.arange(0, TILE_K)
+    sums, sizes = tl.zeros((TILE_K, TILE_K), WIDE), (count, steps, out_steps)
+    for start in range(0, tl.minimum(count - block * GROUPS, GROUPS).to(tl.int32), TILE_R):
+        left = _load_patches(frames, block * GROUPS + start, sizes, i, P, TILE_R)
+        right = left if PARTS == 1 else _load_patches(frames, block * GROUPS + start, sizes, j, P, TILE_R)
+        if tl.float64 == WIDE:
+            left, right = left.to(WIDE), right.to(WIDE)
+        sums = tl.dot(tl.trans(left), right, sums, input_precision="ieee", out_dtype=WIDE)
 
-    pivot = tl.zeros((TILE_C,), tl.float32)
-    sums, squares = tl.zeros((TILE_R, TILE_C), tl.float32), tl.zeros((TILE_R, TILE_C), tl.float32)
-    for start in range(0, own, TILE_R):
-        x = _convolve(
-            frames,
-            matrix,
-            first + start,
-            sizes,
-            c,
-            TIME,
-            ROWS,
-            COLUMNS,
-            INPUTS,
-            K,
-            C,
-            TILE_R,
-            TILE_K,
-            PRECISION,
-        )
-        if start == 0:
-            pivot = tl.sum(x, axis=0) / tl.minimum(own, TILE_R)
-        centred = tl.where((start + r < own)[:, None], x - pivot[None, :], 0.0)
-        sums += centred
-        squares += centred * centred
-    store_moments(partials, block, own, pivot, sums, squares, c, C)
+    for pixel in range(P.group):
+        row, in_rows = _own_place(i[:, None], pixel, P)
+        column, in_columns = _own_place(j[None, :], pixel, P)
+        own = partials + (block * P.group + pixel) * ((P.length + 1) * (P.length + 1))
+        tl.store(own + row * (P.length + 1) + column, sums, mask=in_rows & in_columns)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -168,29 +149,30 @@ def _stem(
     count: Block,
     steps: Block,
     out_steps: Block,
-    TIME: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    INPUTS: constexpr,
-    K: constexpr,
-    C: constexpr,
+    P: constexpr,
+    GROUPS: constexpr,
     TILE_R: constexpr,
     TILE_K: constexpr,
-    TILE_C: constexpr,
-    PIXELS: constexpr,
+    PARTS: constexpr,
+    K: constexpr,
+    TILE_N: constexpr,
+    WHOLE: constexpr,
     PRECISION: constexpr,
     SLOPE: constexpr,
 ) -> None:
-    block, _, chunk = locate(1, tl.cdiv(C, TILE_C))
-    c = chunk * TILE_C + tl.arange(0, TILE_C)
-    norm, sizes = load_norm(coefficients, c, C), (count, steps, out_steps)
-    for start in range(0, tl.minimum(count - block * PIXELS, PIXELS).to(tl.int32), TILE_R):
-        first = block * PIXELS + start
-        x = _convolve(
-            frames, matrix, first, sizes, c, TIME, ROWS, COLUMNS, INPUTS, K, C, TILE_R, TILE_K, PRECISION
-        )
-        y = normalize(x, norm)[1]
-        store_tile(out, first + tl.arange(0, TILE_R), count, c, C, leak(y, y, SLOPE))
+    N: constexpr = P.group * P.channels
+    block, _, chunk = locate(1, tl.cdiv(N, TILE_N))
+    k, n = tl.arange(0, TILE_K), chunk * TILE_N + tl.arange(0, TILE_N)
+    scale, shift = _load_affine(coefficients, n, P)
+    banded, sizes = _load_banded(matrix, k, n, K, P), (count, steps, out_steps)
+    for start in range(0, tl.minimum(count - block * GROUPS, GROUPS).to(tl.int32), TILE_R):
+        first = block * GROUPS + start
+        if WHOLE:
+            x = tl.dot(_load_patches(frames, first, sizes, k, P, TILE_R), banded)
+        else:
+            x = _convolve_in_parts(frames, matrix, first, sizes, n, K, P, TILE_R, PRECISION)
+        y = x * scale + shift
+        store_tile(out + first * N, tl.arange(0, TILE_R), count - first, n, N, leak(y, y, SLOPE))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -199,122 +181,160 @@ def _stem_backward(
     matrix: Block,
     coefficients: Block,
     grad: Block,
+    other_grad: Block,
     partials: Block,
     out: Block,
     count: Block,
     steps: Block,
     out_steps: Block,
-    TIME: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    INPUTS: constexpr,
-    K: constexpr,
-    C: constexpr,
+    P: constexpr,
+    GROUPS: constexpr,
     TILE_R: constexpr,
     TILE_K: constexpr,
-    TILE_C: constexpr,
-    PIXELS: constexpr,
+    PARTS: constexpr,
+    K: constexpr,
+    TILE_N: constexpr,
+    WHOLE: constexpr,
     PRECISION: constexpr,
     SLOPE: constexpr,
 ) -> None:
-    """Writes the three sums as [3, L, C], with L - 1 values in a patch. Programs share out a long patch."""
-    L: constexpr = TIME[_KERNEL] * ROWS[_KERNEL] * COLUMNS[_KERNEL] * INPUTS + 1
+    """`other_grad` comes from a second reader, if there is one. Programs share out a long patch."""
+    N: constexpr = P.group * P.channels
     DTYPE: constexpr = frames.dtype.element_ty
-    block, part, chunk = locate((L + TILE_K - 1) // TILE_K, tl.cdiv(C, TILE_C))
-    k, c = part * TILE_K + tl.arange(0, TILE_K), chunk * TILE_C + tl.arange(0, TILE_C)
-    norm, sizes = load_norm(coefficients, c, C), (count, steps, out_steps)
+    block, part, chunk = locate(PARTS, tl.cdiv(N, TILE_N))
+    k, n = part * TILE_K + tl.arange(0, TILE_K), chunk * TILE_N + tl.arange(0, TILE_N)
+    scale, shift = _load_affine(coefficients, n, P)
+    banded, sizes = _load_banded(matrix, k, n, K, P), (count, steps, out_steps)
 
-    with_dy, with_x = tl.zeros((TILE_K, TILE_C), tl.float32), tl.zeros((TILE_K, TILE_C), tl.float32)
-    alone = tl.zeros((TILE_K, 16), tl.float32)
-    for start in range(0, tl.minimum(count - block * PIXELS, PIXELS).to(tl.int32), TILE_R):
-        first = block * PIXELS + start
-        r = first + tl.arange(0, TILE_R)
-        g = load_tile(grad, r, count, c, C)
-        x = _convolve(
-            frames, matrix, first, sizes, c, TIME, ROWS, COLUMNS, INPUTS, K, C, TILE_R, TILE_K, PRECISION
-        )
-        patches = tl.trans(_load_patches(frames, first, sizes, k, TIME, ROWS, COLUMNS, INPUTS, TILE_R))
-        centred, y = normalize(x, norm)
+    sums, r = tl.zeros((TILE_K, TILE_N), tl.float32), tl.arange(0, TILE_R)
+    for start in range(0, tl.minimum(count - block * GROUPS, GROUPS).to(tl.int32), TILE_R):
+        first = block * GROUPS + start
+        left = tl.minimum(count - first, TILE_R).to(tl.int32)
+        g = load_gradients(grad, other_grad, first + r, count, n, N)
+        patches = _load_patches(frames, first, sizes, k, P, TILE_R)
+        if WHOLE:  # transposed, a thread has few channels, and so few of the norm's values in its registers
+            x = tl.trans(tl.dot(tl.trans(banded), tl.trans(patches)))
+        else:
+            x = _convolve_in_parts(frames, matrix, first, sizes, n, K, P, TILE_R, PRECISION)
+        y = x * scale + shift
+        activated = leak(y, y, SLOPE).to(DTYPE)
         if out is not None:
-            store_tile(out, r, tl.where(part == 0, count, 0), c, C, leak(y, y, SLOPE))
-        with_dy = tl.dot(
-            patches, leak(y, g.to(tl.float32), SLOPE).to(DTYPE), with_dy, input_precision=PRECISION
-        )
-        with_x = tl.dot(patches, centred.to(DTYPE), with_x, input_precision=PRECISION)
-        if DTYPE.primitive_bitwidth == 16:  # a silhouette repeats one x, whose rounding would not average out
-            with_x = tl.dot(patches, (centred - centred.to(DTYPE).to(tl.float32)).to(DTYPE), with_x)
-        alone = tl.dot(patches, tl.full((TILE_R, 16), 1.0, DTYPE), alone, input_precision=PRECISION)
+            store_tile(out + first * N, r, tl.where(part == 0, left, 0), n, N, activated)
+        sums = tl.dot(tl.trans(patches), leak(activated, g, SLOPE).to(DTYPE), sums, input_precision=PRECISION)
 
-    partials += block * (3 * L * C)
-    store_tile(partials, k, L, c, C, with_dy)
-    store_tile(partials + L * C, k, L, c, C, with_x)
-    store_tile(partials + 2 * L * C, k, L, c, C, tl.max(alone, axis=1)[:, None] + tl.zeros_like(with_x))
+    pixel = (n // P.channels)[None, :]
+    place, exists = _own_place(k[:, None], pixel, P)
+    partials += block * (P.group * (P.length + 1) * P.channels)
+    tl.store(
+        partials + (pixel * (P.length + 1) + place) * P.channels + (n % P.channels)[None, :], sums, exists
+    )
+
+
+@triton.jit
+def _stem_gradients(
+    sums: Block,
+    matrix: Block,
+    coefficients: Block,
+    patches: Block,
+    with_x: Block,
+    totals: Block,
+    own: Block,
+    d_matrix: Block,
+    K: constexpr,
+    L: constexpr,
+    C: constexpr,
+    TILE_K: constexpr,
+    TILE_C: constexpr,
+) -> None:
+    """From the sum of p^T dy. `totals` are the norm's gradients in all processes, if there are several."""
+    k, c = tl.arange(0, TILE_K), tl.program_id(0) * TILE_C + tl.arange(0, TILE_C)
+    mean, scale, _ = load_norm(coefficients, c, C)
+    with_dy, gradients = load_tile(sums, k, K, c, C), load_vector(sums, L - 1, c, C)
+    products = tl.sum(with_dy * load_tile(matrix, k, K, c, C), axis=0)[None, :] - mean * gradients
+    store_sums(own, 0, coefficients, products, gradients, c, C)
+    if patches is not None:
+        tl.debug_barrier()
+        a, b = load_batch_terms(coefficients, own if totals is None else totals, c, C)
+        alone = tl.load(patches + (L - 1) * L + k, mask=k < K, other=0.0)[:, None]
+        with_dy -= (a * (load_tile(with_x, k, K, c, C) - alone * mean) + b * alone).to(tl.float32)
+    store_tile(d_matrix, k, K, c, C, with_dy * scale)
 
 
 class _Tiling:
-    """How one launch covers the convolution's output, whose shape is `shape`."""
+    """How one launch covers a convolution's output. `layer` is its size, geometry and output size."""
 
-    def __init__(
-        self, frames: Tensor, matrix: Tensor, kernel: Sequence[int], geometry: Sequence[int], family: str
-    ) -> None:
-        size, (patch, channels) = frames.shape[1:-1], matrix.shape
-        out = output_size(size, kernel, geometry)
-        *time, rows, columns = zip(kernel, *split_geometry(geometry), size, out, strict=True)
-        # A clip's length is no constant of the kernel, so that a new length compiles nothing.
-        steps, along_time = (time[0][4:], time[0][:4]) if time else ((None, None), (1, 1, 0, 1))
-        self.family, self.tensors, self.shape = family, (frames, matrix), (len(frames), *out, channels)
-        count, tile = math.prod(self.shape[:-1]), channel_tile(channels, _CHANNEL_TILES[family])
-        tile_rows = max(16, setting(family, frames).tile * 2 // frames.itemsize // max(tile, _PATCH_TILE))
-        self.length = math.prod(kernel) * frames.shape[-1] + 1  # of a patch with its 1
-        patch_tile = channel_tile(self.length, _PATCH_TILE)
-        self.parts = triton.cdiv(self.length, patch_tile)
-        if time or self.parts > 1:  # their addresses take more registers
-            tile_rows = max(16, tile_rows // 2)
-        pixels = max(tile_rows, _PIXELS_PER_SUM)
-        self.blocks, self.chunks = triton.cdiv(count, pixels), triton.cdiv(channels, tile)
-        self.sizes = (count, *steps, along_time, rows, columns, frames.shape[-1], patch, channels)
-        self.tiles = (tile_rows, patch_tile, tile, pixels, convolution_precision(frames.dtype))
+    def __init__(self, family: str, frames: Tensor, channels: int, *layer: Sequence[int]) -> None:
+        self.family, self.frames, out = family, frames, layer[2]
+        self.patches = patches = describe_patches(frames, channels, *layer)
+        count, wide = len(frames) * math.prod(out) // patches.group, patches.lines * patches.segment + 1
+        tile = 128 // frames.itemsize
+        self.parts, self.columns = (
+            triton.cdiv(wide, tile),
+            channel_tile(patches.group * channels, _CHANNEL_TILE),
+        )
+        rows = max(16, setting(family, frames).tile * 4 // frames.itemsize**2 // 64)
+        groups = max(rows, _GROUPS_PER_PROGRAM[family])
+        self.blocks, steps = (
+            triton.cdiv(count, groups),
+            (frames.shape[1], out[0]) if len(out) == 3 else (None, None),
+        )
+        self.sizes = (count, *steps, patches, groups, rows, tile, self.parts)
 
-    def run(
-        self, kernel: triton.JITFunction, tensors: tuple[Any, ...], *options: Any, parts: int = 1
-    ) -> None:
-        programs = self.blocks * parts * self.chunks
-        run(kernel, self.family, programs, *self.tensors, *tensors, *self.sizes, *self.tiles, *options)
+    def convolve(self, kernel: triton.JITFunction, parts: int, slope: float, *tensors: Any) -> None:
+        """Launch a kernel that computes x. The first of `tensors` is the matrix."""
+        chunks = triton.cdiv(self.patches.group * self.patches.channels, self.columns)
+        whole = self.parts == 1 and self.frames.itemsize == 2
+        options = len(tensors[0]), self.columns, whole, convolution_precision(self.frames.dtype), slope
+        run(kernel, self.family, self.blocks * parts * chunks, self.frames, *tensors, *self.sizes, *options)
 
 
-def moments(frames: Tensor, matrix: Tensor, kernel: Sequence[int], geometry: Sequence[int]) -> Tensor:
-    tiling = _Tiling(frames, matrix, kernel, geometry, "stem")
-    partials = frames.new_empty((tiling.blocks, 3, matrix.shape[1]), dtype=torch.float64)
-    tiling.run(_stem_moments, (partials,))
-    return partials.sum(dim=0)
+def products(frames: Tensor, *layer: Sequence[int]) -> Tensor:
+    """The sum of p^T p over all pixels: fp64 [L, L], for patches of L values with their 1."""
+    tiling = _Tiling("stem_products", frames, 1, *layer)
+    side, wide = tiling.patches.length + 1, torch.float32 if frames.itemsize == 2 else torch.float64
+    partials = frames.new_empty((tiling.blocks * tiling.patches.group, side, side), dtype=wide)
+    run(_stem_products, tiling.family, tiling.blocks * tiling.parts**2, frames, partials, *tiling.sizes)
+    return partials.sum(dim=0, dtype=torch.float64)
 
 
 def forward(
-    frames: Tensor,
-    matrix: Tensor,
-    kernel: Sequence[int],
-    geometry: Sequence[int],
-    coefficients: Tensor,
-    slope: float,
+    frames: Tensor, matrix: Tensor, coefficients: Tensor, slope: float, layer: Sequence[Sequence[int]]
 ) -> Tensor:
-    tiling = _Tiling(frames, matrix, kernel, geometry, "stem")
-    out = frames.new_empty(tiling.shape)
-    tiling.run(_stem, (coefficients, out), slope)
+    out = frames.new_empty(len(frames), *layer[2], matrix.shape[1])
+    _Tiling("stem", frames, matrix.shape[1], *layer).convolve(_stem, 1, slope, matrix, coefficients, out)
     return out
 
 
 def backward_sums(
     frames: Tensor,
     matrix: Tensor,
-    kernel: Sequence[int],
-    geometry: Sequence[int],
     coefficients: Tensor,
     slope: float,
+    layer: Sequence[Sequence[int]],
     grad: Tensor,
+    other_grad: Tensor | None,
     out: Tensor | None,
 ) -> Tensor:
-    """Each block's three sums, [blocks, 3, L, C]. This also fills `out` with the activation, if given."""
-    tiling = _Tiling(frames, matrix, kernel, geometry, "stem_backward")
-    partials = frames.new_empty((tiling.blocks, 3, tiling.length, matrix.shape[1]), dtype=torch.float32)
-    tiling.run(_stem_backward, (coefficients, grad, partials, out), slope, parts=tiling.parts)
+    """Partial sums of p^T dy, [blocks, L, C]. This also fills `out` with the activation, if given."""
+    tiling = _Tiling("stem_backward", frames, matrix.shape[1], *layer)
+    shape = tiling.blocks * tiling.patches.group, tiling.patches.length + 1, matrix.shape[1]
+    partials = frames.new_empty(shape, dtype=torch.float32)
+    tiling.convolve(
+        _stem_backward, tiling.parts, slope, matrix, coefficients, grad, other_grad, partials, out
+    )
     return partials
+
+
+def gradients(
+    partials: Tensor, matrix: Tensor, coefficients: Tensor, batch: Sequence[Tensor | None], synchronized: bool
+) -> tuple[Tensor, Tensor]:
+    """The matrix's gradient, and the norm's as [2, C]. In training, `batch` sums p^T p and p^T x."""
+    (rows, channels), sums = matrix.shape, partials.sum(dim=0)
+    own, d_matrix = sums.new_empty(2, channels), torch.empty_like(matrix)
+    inputs = sums, matrix, coefficients, *batch
+    sizes = rows, len(sums), channels, triton.next_power_of_2(rows), 8
+    launch = partial(run, _stem_gradients, "stem_backward", triton.cdiv(channels, 8), *inputs)
+    launch(None, own, d_matrix, *sizes)
+    if synchronized:
+        launch(over_processes(own, synchronized), own, d_matrix, *sizes)
+    return d_matrix, own

@@ -1,5 +1,7 @@
 """The stem as PyTorch operators, which can span the next convolution."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -7,14 +9,12 @@ import torch
 from torch import Tensor
 
 from gait_kernels.backend import dispatch
-from gait_kernels.batch_norm.op import from_moments, norm_gradients
-from gait_kernels.batch_norm.reference import over_processes
-from gait_kernels.batch_norm.rows import INVERSE_COUNT, INVERSE_STD, MEAN, SCALE
+from gait_kernels.batch_norm.op import Normalization, from_moments, norm_gradients
 from gait_kernels.convolution import (
     Conv,
+    Next,
     cast_weight,
     check_conv,
-    output_size,
     span_arguments,
     span_backward,
     span_fake,
@@ -27,6 +27,7 @@ from gait_kernels.max_pool import op as max_pool
 from gait_kernels.max_pool.reference import window_side
 from gait_kernels.norm_activation.op import norm_activate_both
 from gait_kernels.stem import algebra
+from gait_kernels.stem.patches import pad_frames
 
 MOST_INPUTS, LONGEST_PATCH = 4, 160  # a ResNet's patch has 3 x 7 x 7 = 147 values
 
@@ -38,7 +39,7 @@ def is_stem(frames: Tensor, first: Conv) -> bool:
 
 
 def stem_activate(
-    frames: Tensor, first: Conv, norm: Any, pool: int = False, conv: Conv | None = None, slope: float = SLOPE
+    frames: Tensor, first: Conv, norm: Any, pool: int = False, conv: Next = None, slope: float = SLOPE
 ) -> tuple[Tensor, Tensor]:
     """Compute `norm_activate_both(first.apply(frames), ...)` without storing the output of `first`.
 
@@ -65,8 +66,7 @@ def stem_activate(
     check_norm(norm, first.weight.shape[0], frames)
     check_slope(slope)
     shape = max_pool.check_pool(pool, first.output_shape(frames.shape))
-    if conv is not None:
-        check_conv(conv, shape, frames)
+    check_conv(conv, shape, frames)
     return dispatch(
         _in_triton, _in_pytorch, frames, first, norm, window_side(pool), conv, slope, products=True
     )
@@ -78,62 +78,82 @@ def _in_pytorch(frames: Tensor, first: Conv, norm: Any, *after: Any) -> tuple[Te
     return norm_activate_both(first.apply(frames), norm, *after)
 
 
-def _in_triton(
-    frames: Tensor, first: Conv, norm: Any, pool: int, conv: Conv | None, slope: float
-) -> tuple[Tensor, Tensor]:
+def operands(frames: Tensor, first: Conv) -> tuple[Tensor, Tensor, tuple[list[int], ...]]:
+    """Return the padded frames, the matrix [K, O], and the kernel's size, geometry and output size."""
     matrix = to_pixels(first.weight).flatten(1).T
     if first.bias is not None:
         matrix = torch.cat([matrix, first.bias[None]])
-    pixels, matrix = to_pixels(frames.detach()).contiguous(), cast_weight(matrix, frames.dtype)
-    layer = list(first.weight.shape[2:]), first.geometry()
-    totals = moments(pixels, matrix.detach(), *layer) if norm.training else None
-    arguments = pixels, *from_moments(totals, first.output_shape(frames.shape), norm), matrix, *layer, slope
+    layer = list(first.weight.shape[2:]), first.geometry(), list(first.output_shape(frames.shape)[2:])
+    return pad_frames(to_pixels(frames.detach()), *layer), cast_weight(matrix, frames.dtype), layer
+
+
+def _in_triton(
+    frames: Tensor, first: Conv, norm: Any, pool: int, conv: Next, slope: float
+) -> tuple[Tensor, Tensor]:
+    padded, matrix, layer = operands(frames, first)
+    totals, *batch = moments(padded, matrix.detach(), *layer) if norm.training else [None] * 3
+    applied = from_moments(totals, first.output_shape(frames.shape), norm)
+    return activate(padded, applied, batch, matrix, layer, pool, conv, slope)
+
+
+def activate(
+    padded: Tensor,
+    norm: Normalization,
+    batch: Sequence[Tensor | None],
+    matrix: Tensor,
+    layer: tuple[list[int], ...],
+    pool: int,
+    conv: Next,
+    slope: float,
+) -> tuple[Tensor, Tensor]:
+    """`stem_activate`'s results, from `operands` and the norm's coefficients."""
+    arguments = padded, *norm, *batch, matrix, *layer, slope
     if pool == 1:
-        return span_results(conv, *forward(*arguments, *span_arguments(conv, frames.dtype)))
+        return span_results(conv, *forward(*arguments, *span_arguments(conv, padded.dtype)))
     maps = to_maps(max_pool.forward(forward(*arguments, None, [])[0], pool)[0])
     return maps, maps if conv is None else conv.apply(maps)
 
 
-def _output_shape(frames: Tensor, matrix: Tensor, size: list[int], geometry: list[int]) -> tuple[int, ...]:
-    return frames.shape[0], *output_size(frames.shape[1:-1], size, geometry), matrix.shape[1]
-
-
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _moments(frames: Tensor, matrix: Tensor, *layer: list[int]) -> list[Tensor]:
     from gait_kernels.stem import kernel
 
-    return span_forward(kernel.forward(*arguments[:-2]), *arguments[-2:])
+    patches, weights = kernel.products(frames, *layer), matrix.double()
+    with_x = patches[:, : len(matrix)] @ weights
+    squares = torch.linalg.vecdot(with_x[: len(matrix)], weights, dim=0)
+    return [torch.stack([patches[-1, -1].expand_as(squares), with_x[-1], squares]), patches, with_x]
+
+
+def _forward(
+    frames: Tensor, matrix: Tensor, coefficients: Tensor, slope: float, layer: Any, *spanned: Any
+) -> Any:
+    from gait_kernels.stem import kernel
+
+    return span_forward(kernel.forward(frames, matrix, coefficients, slope, layer), *spanned)
 
 
 def _backward(
     frames: Tensor,
     matrix: Tensor,
-    size: list[int],
-    geometry: list[int],
     coefficients: Tensor,
     slope: float,
+    layer: Any,
+    batch: Sequence[Tensor | None],
     synchronized: bool,
     *spanned: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from gait_kernels.stem import kernel
 
-    layer = frames, matrix, size, geometry
-    first_pass = partial(kernel.backward_sums, *layer, coefficients, slope)
-    _, partials, d_conv = span_backward(first_pass, _output_shape(*layer), *spanned)
-    sums = partials.sum(dim=0)
-    (with_dy, with_x, alone), gradients = sums[:, : len(matrix)], sums[0, -1]
-    products = (with_dy * matrix).sum(dim=0).addcmul_(coefficients[MEAN], gradients, value=-1)
-    own = torch.stack([products.mul_(coefficients[INVERSE_STD]), gradients])
-    a, b = over_processes(own, synchronized) * coefficients[INVERSE_COUNT]
-    d_matrix = with_dy.addcmul(with_x, a * coefficients[INVERSE_STD], value=-1).addcmul_(alone, b, value=-1)
-    return d_matrix.mul_(coefficients[SCALE]), own, d_conv
+    first_pass = partial(kernel.backward_sums, frames, matrix, coefficients, slope, layer)
+    partials, d_conv = span_backward(first_pass, (len(frames), *layer[2], matrix.shape[1]), *spanned)
+    return *kernel.gradients(partials, matrix, coefficients, batch, synchronized), d_conv
 
 
 @torch.library.custom_op("gait_kernels::stem_moments", mutates_args=())
-def moments(frames: Tensor, matrix: Tensor, size: list[int], geometry: list[int]) -> Tensor:
-    """Each output channel's count, sum and sum of squares, as fp64 [3, C]. `size` is the kernel's."""
-    from gait_kernels.stem import kernel
-
-    return launch("stem_moments", kernel.moments, frames, matrix, size, geometry)
+def moments(
+    frames: Tensor, matrix: Tensor, size: list[int], geometry: list[int], out: list[int]
+) -> list[Tensor]:
+    """In fp64: each channel's count, sum and sum of squares as [3, O]; and the sums of p^T p and of p^T x."""
+    return launch("stem_moments", _moments, frames, matrix, size, geometry, out)
 
 
 @torch.library.custom_op("gait_kernels::stem", mutates_args=())
@@ -143,17 +163,19 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     synchronized: bool,
+    patches: Tensor | None,
+    with_x: Tensor | None,
     matrix: Tensor,
     size: list[int],
     geometry: list[int],
+    out: list[int],
     slope: float,
     conv: Tensor | None,
     conv_geometry: list[int],
 ) -> tuple[Tensor, Tensor]:
-    """Takes frames [F, ..., C], a `Normalization`, the first convolution as [K, O], and `span_arguments`."""
-    layer = frames, matrix, size, geometry
-    out, convolved = launch("stem", _forward, *layer, coefficients, slope, conv, conv_geometry)
-    return out.to(frames.dtype), convolved.to(frames.dtype)
+    """Takes `operands`, a `Normalization`, the sums from `moments` if it ran, and `span_arguments`."""
+    own = frames, matrix, coefficients, slope, (size, geometry, out)
+    return launch("stem", _forward, *own, frames.dtype, conv, conv_geometry)
 
 
 @torch.library.custom_op("gait_kernels::stem_backward", mutates_args=())
@@ -162,29 +184,34 @@ def backward(
     matrix: Tensor,
     size: list[int],
     geometry: list[int],
+    out: list[int],
     coefficients: Tensor,
     slope: float,
+    patches: Tensor | None,
+    with_x: Tensor | None,
     synchronized: bool,
     grad: Tensor | None,
-    d_convolved: Tensor | None,
+    d_second: Tensor | None,
     conv: Tensor | None,
     conv_geometry: list[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the matrix, of the norm's weight and bias as [2, C], and of `conv` (or nothing)."""
-    own = frames, matrix, size, geometry, coefficients, slope, synchronized
-    d_matrix, sums, d_conv = launch("stem_backward", _backward, *own, grad, d_convolved, conv, conv_geometry)
+    own = frames, matrix, coefficients, slope, (size, geometry, out), (patches, with_x), synchronized
+    d_matrix, sums, d_conv = launch("stem_backward", _backward, *own, grad, d_second, conv, conv_geometry)
     return d_matrix.to(matrix.dtype), sums, d_conv.to(frames.dtype)
 
 
 @moments.register_fake
-def _moments_fake(frames: Tensor, matrix: Tensor, *_: Any) -> Tensor:
-    return frames.new_empty((3, matrix.shape[1]), dtype=torch.float64)
+def _moments_fake(frames: Tensor, matrix: Tensor, size: list[int], *_: Any) -> list[Tensor]:
+    length, channels = math.prod(size) * frames.shape[-1] + 1, matrix.shape[1]
+    shapes = (3, channels), (length, length), (length, channels)
+    return [frames.new_empty(shape, dtype=torch.float64) for shape in shapes]
 
 
 @forward.register_fake
 def _forward_fake(frames: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *_, matrix, size, geometry, _, conv, conv_geometry = others
-    return span_fake(frames.new_empty(_output_shape(frames, matrix, size, geometry)), conv, conv_geometry)
+    *_, matrix, _, _, out, _, conv, conv_geometry = others
+    return span_fake(frames.new_empty(frames.shape[0], *out, matrix.shape[1]), conv, conv_geometry)
 
 
 @backward.register_fake
@@ -194,28 +221,21 @@ def _backward_fake(frames: Tensor, matrix: Tensor, *others: Any) -> tuple[Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    frames, coefficients, _, _, ctx.synchronized, matrix, *ctx.layer, ctx.slope, conv, ctx.geometry = inputs
+    frames, coefficients, _, _, ctx.synchronized, patches, with_x, matrix, *ctx.layer = inputs[:-3]
+    ctx.slope, conv, ctx.geometry = inputs[-3:]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(frames, matrix, coefficients, conv)
+    ctx.save_for_backward(frames, matrix, coefficients, conv, patches, with_x)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, d_convolved: Tensor | None) -> tuple[Any, ...]:
-    frames, matrix, coefficients, conv = ctx.saved_tensors
-    conv = None if d_convolved is None else conv
-    if grad is None and conv is None:
-        return (None,) * 11
-    own = frames, matrix, *ctx.layer, coefficients, ctx.slope, ctx.synchronized
-    d_matrix, sums, d_conv = backward(*own, grad, d_convolved, conv, ctx.geometry)
-    return (
-        None,
-        *norm_gradients(ctx, sums),
-        d_matrix,
-        None,
-        None,
-        None,
-        None if conv is None else d_conv,
-        None,
-    )
+def _differentiate(ctx: Any, grad: Tensor | None, d_second: Tensor | None) -> tuple[Any, ...]:
+    frames, matrix, coefficients, conv, *batch = ctx.saved_tensors
+    if grad is None and d_second is None:
+        return (None,) * 14
+    conv = None if d_second is None else conv
+    own = frames, matrix, *ctx.layer, coefficients, ctx.slope, *batch, ctx.synchronized
+    d_matrix, sums, d_conv = backward(*own, grad, d_second, conv, ctx.geometry)
+    d_conv = None if conv is None else d_conv
+    return None, *norm_gradients(ctx, sums), None, None, d_matrix, *[None] * 4, d_conv, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

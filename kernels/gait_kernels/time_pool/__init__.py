@@ -1,0 +1,1 @@
+"""The end of a network's last residual block, and the maximum over time after it."""
