@@ -5,6 +5,7 @@ are [clips, parts, frames, channels], and feature maps are [frames of all clips,
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -35,7 +36,7 @@ from gaitformer.errors import CannotCapture
 from gaitformer.fusion.agreement import Results, off_the_grid, tied_maps
 from gaitformer.models.model import GaitModel
 from gaitformer.models.temporal.tam import CrossAttention
-from gaitformer.training.replay import Replayer
+from gaitformer.training.replay import Replayer, capturable
 from gaitformer.training.step import Batch, Stepper
 
 LEARNING_RATE = 1e-5
@@ -274,11 +275,13 @@ def horizontal_pool(setup: Setup, contender: Contender) -> Work:
     return _forward_backward(forward, [setup.features()], maps=[maps], norm=norm.parameters())
 
 
-def stem(setup: Setup, contender: Contender, pool: int = 1) -> Work:
+def stem(setup: Setup, contender: Contender, pool: int = 1, inputs: int = 1) -> Work:
     """The first 5x5 convolution with its norm and LeakyReLU. Its weights keep the maps off the kink."""
     channels, height, width = setup.size.first_maps
-    frames = (tied_maps(setup.clips * setup.frames, 1, height, width, setup.device) > 1).to(setup.dtype)
-    first = Conv(tied_maps(channels, 1, 5, 5, setup.device).sign().div(4).to(setup.weight_dtype), padding=2)
+    frames = (tied_maps(setup.clips * setup.frames, inputs, height, width, setup.device) > 1).to(setup.dtype)
+    first = Conv(
+        tied_maps(channels, inputs, 5, 5, setup.device).sign().div(4).to(setup.weight_dtype), padding=2
+    )
     norm = setup.place(off_the_grid(first.apply(frames[:64].float())))
     function = _operation(contender, stem_activate, gait_kernels.stem_activate)
     grad = to_maps(setup.random(len(frames), *pooled_size((height, width), pool), channels))
@@ -352,7 +355,8 @@ def training_step(setup: Setup, contender: Contender) -> Work:
 
     def run() -> None:
         stepper.gradients(batch)
-        stepper.update(LEARNING_RATE)
+        with capturable(stepper.optimizer) if setup.device.type == "cuda" else nullcontext():
+            stepper.update(LEARNING_RATE)
 
     def results() -> Results:
         with patch.object(stepper, "scaler", torch.amp.GradScaler(enabled=False)):
@@ -412,6 +416,7 @@ class Case:
     # "memory", the largest share that it should take of the reference's peak. "compiled" is all of COMPILED.
     targets: dict[str, float] = field(default_factory=dict)
     tolerance: float = 0.0  # for work that rounding moves by more than its precision usually allows
+    graphed: bool = False  # on a GPU, each contender is also timed as one CUDA graph, as training runs
     huge: bool = False  # too large to run in a wider precision, so `fused` is checked against the reference
 
     def sized(self, setup: Setup) -> Setup:
@@ -432,10 +437,13 @@ MODEL_CASES = {
         training_step,
         (*_WITH_BOTH, "fused+compile"),
         heavy=True,
+        graphed=True,
         targets={"reference": 2.8, "compiled": 2, "memory": 0.4},
         tolerance=1e-3,  # rounding can switch a maximum, a LeakyReLU or a triplet
     ),
-    "tpa": Case("TPA", tpa, _WITH_BOTH, targets={"reference": 6, "compiled": 3, "algebra": 1.5}),
+    "tpa": Case(
+        "TPA", tpa, _WITH_BOTH, targets={"reference": 6, "compiled": 3, "algebra": 1.5}, graphed=True
+    ),
     "embedding": Case(
         "Embedding", embedding, _WITH_BOTH, heavy=True, targets={"reference": 2, "compiled": 1.3}
     ),
@@ -445,9 +453,6 @@ MODEL_CASES = {
         _WITH_SOFTMAX,
         changes={"clips": 1},
         targets={"reference": 5, "compiled": 1},
-    ),
-    "replayed_step": Case(
-        "Training step as a graph", replayed_step, _WITH_SOFTMAX, heavy=True, tolerance=1e-3
     ),
     "replayed_small_step": Case(
         "Training step as a graph, 8 clips",
@@ -462,6 +467,7 @@ RESIDUAL_CASES = {
         f"{title}, {name}",
         builder,
         heavy=True,
+        graphed=MODEL_CASES[like].graphed,
         most_clips=128,  # their recipe's batch
         changes={"residual": title.lower()},
         tolerance=MODEL_CASES[like].tolerance,
@@ -477,6 +483,7 @@ OPERATION_CASES = {
     "norm_activation": Case("Norm, activation, pool", norm_activation, heavy=True),
     "wide_pool": Case("Norm, activation, 3x3 pool", partial(norm_activation, pool=3), heavy=True),
     "stem": Case("Stem", stem, heavy=True),
+    "stem_on_pairs": Case("Stem on frame pairs", partial(stem, inputs=2), heavy=True),
     "pooled_stem": Case("Stem with a 3x3 pool", partial(stem, pool=3), heavy=True),
     "residual": Case("Norm, shortcut, activation", residual, heavy=True),
     "arcface": Case("ArcFace", arcface),

@@ -29,7 +29,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from bench.cases import LEARNING_RATE, TINY, Setup
+from bench.cases import TINY, Setup
 from bench.measure import Jobs, precision_name, seconds
 from bench.report import Row
 from gaitformer import Embedder
@@ -44,7 +44,7 @@ from gaitformer.devices import DTYPES, full_precision, repeatable
 from gaitformer.errors import GaitFormerError
 from gaitformer.evaluation.distances import Comparisons
 from gaitformer.fusion.agreement import ERROR_FLOORS, MAX_ERRORS, check_close
-from gaitformer.training.step import Stepper
+from gaitformer.training.replay import Replayer
 
 _SHRINK = ["--model.stages=[[4],[8]]", "--model.blocks=1", "--batch.frames=2", "--test_frames=2"]
 # A command without options comes first, and is the reference for the same command with options.
@@ -102,11 +102,11 @@ def training_options(setup: Setup, preset: str = "") -> list[str]:
 def _time_command(arguments: Sequence[object], device: torch.device) -> tuple[Row, Tensor]:
     """Run a command, noting each call of its network. Return its figures, and the network's first result."""
     training = arguments[0] == "train"
-    owner, method = (Stepper, "gradients") if training else (Embedder, "__call__")
-    original, times, clips, first = getattr(owner, method), list[float](), list[int](), list[Any]()
+    owner, method = (Replayer, "step") if training else (Embedder, "__call__")
+    original, times, clips, first = getattr(owner, method), list[Any](), list[int](), list[Any]()
 
     def noted(network: Any, *batch: Any) -> Any:
-        times.append(time.perf_counter())
+        times.append(_now(device))
         clips.append(len(tree_leaves(batch)[0]))
         result = original(network, *batch)
         if not first:
@@ -116,18 +116,24 @@ def _time_command(arguments: Sequence[object], device: torch.device) -> tuple[Ro
     with patch.object(owner, method, noted):
         whole = seconds(partial(gaitformer, *arguments, "--device", device))
     network, batch, result = first
-
-    def alone() -> None:
-        original(network, *batch)
-        if training:
-            network.update(LEARNING_RATE)
-
+    alone = partial(original, network, *batch)
     with repeatable(True, device, "--fused" in arguments) if training else full_precision():
         calls = 1 + int(0.2 / seconds(alone))
         alone_rate = clips[0] / min(seconds(alone, calls) for _ in range(2))
-    rate = sum(clips[_WARM_UP_BATCHES:-1]) / (times[-1] - times[_WARM_UP_BATCHES])
-    row = {"Precision": precision_name(network.dtype), "Whole s": whole, "Clips/s": rate}
+    start, end = times[_WARM_UP_BATCHES], times[-1]
+    rate = sum(clips[_WARM_UP_BATCHES:-1]) / (
+        start.elapsed_time(end) / 1000 if device.type == "cuda" else end - start
+    )
+    dtype = (network.stepper if training else network).dtype
+    row = {"Precision": precision_name(dtype), "Whole s": whole, "Clips/s": rate}
     return row | {"Network alone": alone_rate, "% of that": 100 * rate / alone_rate}, result
+
+
+def _now(device: torch.device) -> Any:
+    """The host runs ahead of a GPU, so there the moment is an event, which does not make it wait."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 def _run_command(line: str, setup: Setup, scratch: Path, source: Path | None = None) -> tuple[Row, Tensor]:

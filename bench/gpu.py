@@ -1,7 +1,8 @@
 """Test, time and tune the kernels on a GPU, from a bare checkout and within a time limit.
 
-The headline comes first: TPA and a training step, against eager PyTorch and torch.compile. Results are
-written as they come. A test or a contender that fails or hangs is recorded, and the rest goes on.
+Each part first checks the stem against the reference. The headline is TPA and a training step, against eager
+PyTorch and torch.compile. Results are written as they come. A test or a contender that fails or hangs is
+recorded, and the rest goes on.
 
 parts, each sized for one call:
   first       (the default) the headline, the kernel tests, the commands, each kernel, a step's stages
@@ -28,6 +29,7 @@ import tomllib
 import traceback
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import distributions
@@ -53,23 +55,24 @@ from bench.cases import (
     Case,
     make_setup,
 )
-from bench.measure import Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
+from bench.measure import Plan, check_each, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import Record, format_tables, plot, write_tuned
 from bench.run import RUN_TRITON, measure_section
 from bench.workers import ROOT, Failed, OutOfTime
 from gait_kernels import settings
-from gait_kernels.backend import interpreting
+from gait_kernels.backend import WITHOUT_WGMMA, compute_capability, interpreting
 from gaitformer.cores import cores
 from gaitformer.devices import pick_precision
 from gaitformer.outputs import write_atomically
 
 HEADLINE = [CASES["tpa"], replace(CASES["training_step"], contenders=("reference", *COMPILED, "fused"))]
-_HEADLINE_SECONDS = 120  # from then on, a rival that is still compiling no longer holds up the others
+STEM_CASES = [replace(CASES[name], most_clips=16) for name in ("stem", "stem_on_pairs")]
+_HEADLINE_SECONDS = 150  # from then on, a rival that is still compiling no longer holds up the others
 _ENDING_SECONDS = 15  # kept back for starting Python, and for the plot
 _SCORING_SECONDS = 60
 _PATIENCE = 150  # seconds; well over the time that Triton takes to compile the model's kernels
 _LARGE_TESTS = "tests/kernels/test_large_tensors.py"  # each takes half of an H100's memory
-_REAL_DATA_TEST = "tests/training/test_fused_training.py::test_on_casia_b"
+_REAL_DATA_TESTS = "tests/training/test_fused_training.py::test_a_preset_on_casia_b"
 
 
 class LeftOut(Exception):
@@ -89,6 +92,28 @@ class Visit(Plan):
 
 def compete(cases: dict[str, Case], visit: Visit) -> None:
     measure_cases(list(cases.values()), visit, soon=(time.monotonic() + visit.deadline) / 2)
+
+
+def agreement(visit: Visit) -> None:
+    """If the stem is wrong on Hopper and right without wgmma, all later stages run without that."""
+    if not (problem := _check_stems(visit)):
+        return
+    visit.record.fail("the stem", problem)
+    if compute_capability(visit.setup.device) == 90 and not _check_stems(
+        visit.with_environment(**{WITHOUT_WGMMA: "1"})
+    ):
+        visit.environment[WITHOUT_WGMMA] = "1"
+        visit.record.machine["fused_path"] += f", with {WITHOUT_WGMMA}=1"
+
+
+def _check_stems(visit: Visit) -> str | None:
+    """Return what is wrong with the stem, if anything."""
+    with closing(visit.start(partial(check_each, STEM_CASES, visit.setup))) as worker:
+        try:
+            worker.step(visit.patience)
+        except Failed as failure:
+            return str(failure)
+    return None
 
 
 def headline(visit: Visit) -> None:
@@ -149,13 +174,13 @@ def real_frames(visit: Visit) -> None:
 
     store = open_store(visit.setup, visit.scratch, visit.args.data)
     visit = visit.with_environment(GAITFORMER_CASIA_B=str(store))
-    run_tests("Fused training on real frames", [_REAL_DATA_TEST], visit, processes=1)
+    run_tests("Fused training on real frames", [_REAL_DATA_TESTS], visit, processes=1)
 
 
 def training(preset: str, visit: Visit) -> None:
     """A --run that exists is continued, to --steps or to the number of steps that it began with."""
     _require_packages()
-    if any(row["Failed"] == _REAL_DATA_TEST for row in visit.record["failures"]):
+    if any(row["Failed"] == f"{_REAL_DATA_TESTS}[{preset}]" for row in visit.record["failures"]):
         raise LeftOut("fused training has failed its test on real frames")
     from bench.commands import open_store, training_options
     from gaitformer.training.checkpoint import read_header
@@ -217,6 +242,7 @@ def _require_packages(*others: str) -> None:
 
 
 Stage = tuple[Callable[[Visit], None], float]  # and the largest share that it may take of the time left
+OPENING: dict[str, Stage] = {"agreement": (agreement, 0.3)}  # of every part
 PARTS: dict[str, dict[str, Stage]] = {
     "first": {
         "headline": (headline, 0.7),
@@ -304,7 +330,8 @@ def main(argv: list[str] | None = None) -> int:
     size, device = (TINY, torch.device("cpu")) if args.rehearse else (PAPER, torch.device("cuda"))
     setup = make_setup(size, device, "bf16" if args.rehearse else pick_precision("auto", device))
     record = Record(describe_machine(setup), measure_ceilings(setup), save=partial(save, args.out))
-    record.add("stages", [{"Stage": name, "Status": "not run"} for name in PARTS[args.part]])
+    stages = OPENING | PARTS[args.part]
+    record.add("stages", [{"Stage": name, "Status": "not run"} for name in stages])
     environment = {"PYTHONUNBUFFERED": "1", "KINETO_LOG_LEVEL": "99"}
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, min(8, cores() // 2)))
     with TemporaryDirectory() as scratch:
@@ -323,7 +350,7 @@ def main(argv: list[str] | None = None) -> int:
             log=args.out / "log.txt",
             environment=environment | ({"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {}),
         )
-        for name, stage in PARTS[args.part].items():
+        for name, stage in stages.items():
             record.add("stages", [{"Stage": name, "Status": "stopped"}])
             status, second = run_stage(name, stage, visit), round(time.monotonic() - started)
             record.add("stages", [{"Stage": name, "Status": status, "Ended at second": second}])

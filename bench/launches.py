@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -147,6 +148,12 @@ class Count(TorchDispatchMode):
         self.peak_bytes = max(self.peak_bytes, self._held)
 
 
+def _convolution_layout(maps: Tensor, weight: Tensor, _backend: Any) -> torch.memory_format:
+    """The layout of cuDNN's results. A CPU's depends on the processor."""
+    layouts = suggest_memory_format(maps), suggest_memory_format(weight)
+    return next((x for x in layouts if x != torch.contiguous_format), torch.contiguous_format)
+
+
 def count(build: Callable[[], Callable[[], object]]) -> Count:
     """Count the function that `build` returns. Its tensors are made on the CPU, and have no values.
 
@@ -158,7 +165,8 @@ def count(build: Callable[[], Callable[[], object]]) -> Count:
         print(count(build).saved_bytes)
     """
     as_on_a_gpu = patch.object(FakeTensor, "is_cpu", False)  # batch norm, for one, has a form for CPUs
-    with FakeTensorMode(allow_non_fake_inputs=True), force_backend(triton=True), as_on_a_gpu:
+    as_in_cudnn = patch.object(torch._C, "_conv_determine_backend_memory_format", _convolution_layout)
+    with FakeTensorMode(allow_non_fake_inputs=True), force_backend(triton=True), as_on_a_gpu, as_in_cudnn:
         run = build()
         for _ in range(2):  # the first call makes the optimiser's state
             saving = torch.autograd.graph.saved_tensors_hooks((counted := Count()).note_saved, lambda x: x)

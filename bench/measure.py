@@ -33,6 +33,7 @@ from bench.workers import Failed, Supervisor, Worker
 from gait_kernels import describe_backend, uses_triton
 from gaitformer.devices import DTYPES, full_precision
 from gaitformer.errors import Disagreement
+from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import ERROR_FLOORS, Results, compare
 from gaitformer.models.complexity import count_macs
 
@@ -137,6 +138,13 @@ def check_fused(case: Case, setup: Setup) -> None:
     check(results_of(case.build(setup, "fused")), expected_results(case, setup), case, setup)
 
 
+def check_each(cases: Sequence[Case], setup: Setup) -> Iterator[None]:
+    """A worker's one step, which fails if the fused path is wrong in any of `cases`."""
+    for case in cases:
+        check_fused(case, setup)
+    yield
+
+
 class _Compiled(Exception):
     pass
 
@@ -151,9 +159,10 @@ def _compile_without_running(work: Work) -> None:
         results_of(work)
 
 
-def contend(case: Case, setup: Setup, name: str, expected: Path) -> Iterator[Any]:
+def contend(case: Case, setup: Setup, name: str, expected: Path, repeats: int) -> Iterator[Any]:
     """One contender's steps: get ready; be checked, and give its figures; then give one time for each step.
 
+    After `repeats` times, one step gives those of the work as a CUDA graph, if the case has any.
     The reference writes the file `expected`, which the others are checked against.
     """
     contender, on_gpu = CONTENDERS[name], setup.device.type == "cuda"
@@ -179,14 +188,36 @@ def contend(case: Case, setup: Setup, name: str, expected: Path) -> Iterator[Any
     _release_memory()
     yield {"macs": macs, "peak": peak, "error": error}
 
-    calls, least = 1, 0.15 if on_gpu else 0.05
+    sample = _Sampler(setup.device)
     while True:
-        if on_gpu:
-            work.run()  # takes its memory back from the driver
-        while (mean := seconds(work.run, calls)) * calls < least:
-            calls = math.ceil(1.3 * least / mean)
+        for _ in range(repeats):
+            if on_gpu:
+                work.run()  # takes its memory back from the driver
+            ms = sample(work.run)
+            _release_memory()
+            yield ms
+        times = _replay_times(work, setup.device, repeats) if case.graphed and on_gpu else []
         _release_memory()
-        yield 1000 * mean
+        yield times
+
+
+def _replay_times(work: Work, device: torch.device, repeats: int) -> list[float]:
+    """The whole of the work as one CUDA graph, so that the host's speed does not count."""
+    replay, sample = graphs.record(work.run, device)[1], _Sampler(device)
+    replay()
+    return [sample(replay) for _ in range(repeats)]
+
+
+class _Sampler:
+    """Times so many calls that they outlast the clock's noise, and gives their mean in milliseconds."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._calls, self._least = 1, 0.15 if device.type == "cuda" else 0.05
+
+    def __call__(self, run: Callable[[], object]) -> float:
+        while (mean := seconds(run, self._calls)) * self._calls < self._least:
+            self._calls = math.ceil(1.3 * self._least / mean)
+        return 1000 * mean
 
 
 class _Trial:
@@ -199,7 +230,7 @@ class _Trial:
         print(f"Measuring {table}: {case.title}", file=sys.stderr)
         expected = Path(workers.enter_context(TemporaryDirectory(dir=plan.scratch)), "expected.pt")
         for name in case.contenders:
-            worker = plan.start(partial(contend, case, plan.setup, name, expected))
+            worker = plan.start(partial(contend, case, plan.setup, name, expected, plan.repeats))
             self.building[name] = workers.enter_context(closing(worker))
             worker.begin()
 
@@ -228,7 +259,12 @@ class _Trial:
             for name in filter(self._checked.__contains__, np.roll(names, -turn).tolist()):
                 with self._surviving(name):
                     samples[name].append(self._checked[name][0].step(self.plan.patience))
-        self.plan.record.add(self.table, [self._row(x, samples) for x in names if x in self._checked])
+        rows = [self._row(x, samples) for x in names if x in self._checked]
+        for row in rows:
+            with self._surviving(row["Path"]):
+                if replays := self._checked[row["Path"]][0].step(self.plan.patience):
+                    row |= {"ms as a graph": median(replays), "_graph_samples_ms": replays}
+        self.plan.record.add(self.table, rows)
         self.needs_timing = False
 
     def _row(self, name: str, samples: dict[str, list[float]]) -> Row:
@@ -241,6 +277,7 @@ class _Trial:
             "Frames": setup.frames,
             "Path": name,
             "ms": ms,
+            "ms as a graph": None,
             "Spread %": 100 * (high - low) / ms,
             "Speed-up": median(samples["reference"]) / ms if "reference" in self._checked else None,
             "Clips/s": 1000 * setup.clips / ms,

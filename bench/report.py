@@ -78,8 +78,13 @@ def read_record(path: Path) -> Record:
 
 
 def _paths(record: Record) -> dict[str, dict[str, Row]]:
-    """The rows of the cases, by title and then by contender."""
-    return {title: {row["Path"]: row for row in rows} for title, rows in _grouped(record["cases"]).items()}
+    """The rows of the cases, by title and then by contender. Each has the better of its two times."""
+    return {
+        title: {
+            row["Path"]: row | {"ms": min(row["ms"], row.get("ms as a graph") or math.inf)} for row in rows
+        }
+        for title, rows in _grouped(record["cases"]).items()
+    }
 
 
 def _ratio(paths: dict[str, Row], column: str, above: str, below: str) -> float | None:

@@ -123,7 +123,7 @@ class Replayer:
 
     def _recorded_step(self) -> Losses:
         assert self._batch
-        with _capturable(self.stepper.optimizer):
+        with capturable(self.stepper.optimizer):
             return self.stepper.step(self._batch, None)
 
 
@@ -150,7 +150,7 @@ def _can_be_captured(optimizer: torch.optim.Optimizer) -> bool:
 
 
 @contextmanager
-def _capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+def capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """A fused Adam computes the same either way, but needs this flag to be recorded, and only then."""
     groups = [group for group in optimizer.param_groups if group.get("capturable") is False]
     for group in groups:

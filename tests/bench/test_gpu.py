@@ -29,6 +29,7 @@ def rehearse(tmp_path, monkeypatch):
             gpu, "measure_ceilings", lambda _: {"gmac_per_second": 1, "copy_gb_per_second": 1}
         )
         monkeypatch.setattr(gpu, "_install_wheels", lambda _: None)
+        monkeypatch.setattr(gpu, "OPENING", {})
         monkeypatch.setitem(gpu.PARTS, "first", stages)
         status = gpu.main(["--rehearse", "--out", str(tmp_path / "out")])
         assert len(list((tmp_path / "out").iterdir())) <= 8 and not multiprocessing.active_children()
@@ -99,6 +100,23 @@ def test_a_job_that_hangs_is_stopped_and_a_stage_that_overruns_loses_no_other(re
     assert (status, stages) == (1, ["out of time", "failed in part"])
     assert record["some"] == [{"Job": "a"}, {"Job": "b"}]
     assert failures == {"some, hangs": "it hung, and was stopped"}
+
+
+def wrong_with_wgmma(setup, contender):
+    result = torch.ones(3) * (2 if contender.fused and not os.environ.get("DISABLE_MMA_V3") else 1)
+    return Work(result.clone, lambda: {"the result": result})
+
+
+@pytest.mark.parametrize(("capability", "switch"), [(90, "1"), (80, None)])
+def test_a_stem_that_is_wrong_on_hopper_is_tried_without_wgmma(rehearse, monkeypatch, capability, switch):
+    monkeypatch.delenv("DISABLE_MMA_V3", raising=False)
+    monkeypatch.setattr(gpu, "STEM_CASES", [Case("Stem", wrong_with_wgmma)])
+    monkeypatch.setattr(gpu, "compute_capability", lambda _: capability)
+    seen = []
+    later = (lambda visit: seen.append(visit.environment.get("DISABLE_MMA_V3")), 1)
+    status, _, failures, record = rehearse(agreement=(gpu.agreement, 1), later=later)
+    assert (status, seen) == (1, [switch]) and "disagrees with the reference" in failures["the stem"]
+    assert ("DISABLE_MMA_V3=1" in record.machine["fused_path"]) == bool(switch)
 
 
 BARE = """

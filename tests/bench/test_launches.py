@@ -22,13 +22,18 @@ def test_a_fused_step_stays_within_its_bytes_and_launches(paper):
     reference, fused = paper
     assert fused["In Triton"] > 0 == reference["In Triton"]
     assert fused["GB saved"] <= 0.35 * reference["GB saved"]
-    assert fused["GB moved"] <= 80 and fused["Launches"] <= 550
+    assert fused["GB moved"] <= 79.49 and fused["Launches"] <= 543
 
 
 def test_and_so_does_gaitbase_s():
     reference, fused = launches.count_step(CASES["gaitbase_step"], make_setup(PAPER, CPU, "fp32"))
-    assert fused["GB moved"] <= 0.75 * reference["GB moved"]
+    assert fused["GB moved"] <= 128
     assert fused["GB saved"] <= 0.7 * reference["GB saved"]
+
+
+def test_and_deepgaitv2_s():
+    counted = launches.count_case(CASES["deepgaitv2_step"], make_setup(PAPER, CPU, "fp32"), "fused")[1]
+    assert counted.bytes.total() <= 158e9
 
 
 def test_the_convolutions_bytes(paper):

@@ -49,6 +49,12 @@ def test_each_target_gets_its_verdict():
     ]
 
 
+def test_a_target_is_held_against_the_fastest_compiled_rival_at_its_best():
+    cases = case("Training step", compiled=(50, 1), fused=(30, 1), **{"written-out": (44, 1)})
+    cases[1]["ms as a graph"], cases[2]["ms as a graph"] = 20, 38
+    assert cells("targets", cases=cases)[1][1:] == ["speed-up over written-out", "1.9", "2", "missed"]
+
+
 def test_the_kernels_read_the_setting_that_was_fastest_over_all_cases_and_failed_in_none(
     tmp_path, monkeypatch
 ):

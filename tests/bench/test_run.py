@@ -53,13 +53,17 @@ def test_the_compiled_rivals_take_part_without_our_operators(measured, monkeypat
     seen = []
 
     def backend(graph, _):
-        seen.append("gait_kernels" in graph.code)
+        seen.append(graph.code)
         return graph
 
     monkeypatch.setitem(cases._compile.keywords, "backend", backend)
     status, record = measured("--cases", "tpa")
-    assert (status, column(record["cases"], "Path")) == (0, ["reference", "compiled", "algebra", "fused"])
-    assert len(seen) >= 2 and not any(seen)
+    assert (status, column(record["cases"], "Path")) == (
+        0,
+        ["reference", "compiled", "written-out", "algebra", "fused"],
+    )
+    assert not any("gait_kernels" in code for code in seen)
+    assert ["scaled_dot_product_attention" in code for code in seen] == [True, False, False]
 
 
 def test_a_new_case_and_contender_are_one_entry_each_and_the_contenders_take_turns(measured, monkeypatch):
