@@ -15,13 +15,13 @@ def channel_tile(channels: int, limit: int) -> int:
     return min(limit, max(16, triton.next_power_of_2(channels)))
 
 
-def run(kernel: triton.JITFunction, family: str, programs: int, *arguments: Any) -> None:
+def run(kernel: triton.JITFunction, family: str, programs: int, *arguments: Any, **options: Any) -> None:
     """Launch on a one-dimensional grid, because axes 1 and 2 stop at 65,535.
 
     Most loops here run once, so pipelining would only cost shared memory.
     """
     warps = setting(family, arguments[0]).warps
-    kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=True)
+    kernel[(programs,)](*arguments, num_warps=warps, num_stages=1, enable_fp_fusion=True, **options)
 
 
 @triton.jit

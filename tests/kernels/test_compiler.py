@@ -101,7 +101,7 @@ def test_attention_uses_tensor_cores_unless_full_fp32_is_asked_for(dtype, expect
     attention = [
         kernel
         for kernel in launches("sm_90", f"paper {dtype}")
-        if re.search("attend|gradient", kernel["name"])
+        if re.search("attend|streams_gradient", kernel["name"])
     ]
     assert {kernel["tensor_cores"] for kernel in attention} == {expected}
 

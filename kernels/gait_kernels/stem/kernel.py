@@ -29,6 +29,7 @@ from triton.language import constexpr
 from triton.language import tensor as Block
 from triton.language import tuple as Blocks
 
+from gait_kernels import backend
 from gait_kernels.batch_norm.kernel import leak, load_batch_terms, load_gradients, load_norm, store_sums
 from gait_kernels.batch_norm.reference import over_processes
 from gait_kernels.launch import convolution_precision
@@ -129,7 +130,7 @@ def _stem_products(
     for start in range(0, tl.minimum(count - block * GROUPS, GROUPS).to(tl.int32), TILE_R):
         left = _load_patches(frames, block * GROUPS + start, sizes, i, P, TILE_R)
         right = left if PARTS == 1 else _load_patches(frames, block * GROUPS + start, sizes, j, P, TILE_R)
-        if tl.float64 == WIDE:
+        if WIDE.is_fp64():
             left, right = left.to(WIDE), right.to(WIDE)
         sums = tl.dot(tl.trans(left), right, sums, input_precision="ieee", out_dtype=WIDE)
 
@@ -266,26 +267,24 @@ class _Tiling:
     def __init__(self, family: str, frames: Tensor, channels: int, *layer: Sequence[int]) -> None:
         self.family, self.frames, out = family, frames, layer[2]
         self.patches = patches = describe_patches(frames, channels, *layer)
-        count, wide = len(frames) * math.prod(out) // patches.group, patches.lines * patches.segment + 1
-        tile = 128 // frames.itemsize
-        self.parts, self.columns = (
-            triton.cdiv(wide, tile),
-            channel_tile(patches.group * channels, _CHANNEL_TILE),
-        )
-        rows = max(16, setting(family, frames).tile * 4 // frames.itemsize**2 // 64)
+        count, patch_tile = len(frames) * math.prod(out) // patches.group, 128 // frames.itemsize
+        rows = max(16, setting(family, frames).tile * 4 // frames.itemsize**2 // _CHANNEL_TILE)
         groups = max(rows, _GROUPS_PER_PROGRAM[family])
-        self.blocks, steps = (
-            triton.cdiv(count, groups),
-            (frames.shape[1], out[0]) if len(out) == 3 else (None, None),
-        )
-        self.sizes = (count, *steps, patches, groups, rows, tile, self.parts)
+        self.blocks = triton.cdiv(count, groups)
+        self.parts = triton.cdiv(patches.lines * patches.segment + 1, patch_tile)
+        self.whole = self.parts == 1 and frames.itemsize == 2  # whether one product takes a whole patch
+        steps = (frames.shape[1], out[0]) if len(out) == 3 else (None, None)
+        self.sizes = (count, *steps, patches, groups, rows, patch_tile, self.parts)
 
-    def convolve(self, kernel: triton.JITFunction, parts: int, slope: float, *tensors: Any) -> None:
+    def convolve(
+        self, kernel: triton.JITFunction, parts: int, slope: float, *tensors: Any, **options: Any
+    ) -> None:
         """Launch a kernel that computes x. The first of `tensors` is the matrix."""
-        chunks = triton.cdiv(self.patches.group * self.patches.channels, self.columns)
-        whole = self.parts == 1 and self.frames.itemsize == 2
-        options = len(tensors[0]), self.columns, whole, convolution_precision(self.frames.dtype), slope
-        run(kernel, self.family, self.blocks * parts * chunks, self.frames, *tensors, *self.sizes, *options)
+        width = self.patches.group * self.patches.channels
+        columns = channel_tile(width, _CHANNEL_TILE)
+        constants = len(tensors[0]), columns, self.whole, convolution_precision(self.frames.dtype), slope
+        programs = self.blocks * parts * triton.cdiv(width, columns)
+        run(kernel, self.family, programs, self.frames, *tensors, *self.sizes, *constants, **options)
 
 
 def products(frames: Tensor, *layer: Sequence[int]) -> Tensor:
@@ -319,9 +318,10 @@ def backward_sums(
     tiling = _Tiling("stem_backward", frames, matrix.shape[1], *layer)
     shape = tiling.blocks * tiling.patches.group, tiling.patches.length + 1, matrix.shape[1]
     partials = frames.new_empty(shape, dtype=torch.float32)
-    tiling.convolve(
-        _stem_backward, tiling.parts, slope, matrix, coefficients, grad, other_grad, partials, out
-    )
+    # Left alone, ptxas takes a few registers more, and only three programs fit an SM in place of four.
+    fits = tiling.whole and other_grad is None and backend.compute_capability(frames.device) == 90
+    tensors = matrix, coefficients, grad, other_grad, partials, out
+    tiling.convolve(_stem_backward, tiling.parts, slope, *tensors, **({"maxnreg": 128} if fits else {}))
     return partials
 
 
