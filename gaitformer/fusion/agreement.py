@@ -119,10 +119,15 @@ def check_paths_agree(
         raise Disagreement(f"the fused path disagrees with the reference: {error}. {advice}") from None
 
 
-def _tied_like(chain: Chain, zero_at: float, shift: int = 0) -> Chain:
-    """The same layers on two items of `tied_maps`, with weights that keep every value on their grid."""
+def _tied_like(chain: Chain, zero_at: float, shift: int = 0, still: bool = False) -> Chain:
+    """The same layers on two items of `tied_maps`, with weights that keep every value on their grid.
+
+    Before a maximum over time, the shortcut is `still`: the same in both items. Otherwise sums of different
+    values would tie, and rounding would decide between them.
+    """
     (_, channels, *size), device = chain.source.shape, chain.source.device
     rows = tied_maps(2, channels, math.prod(size[:-1]), size[-1], device).roll(shift, dims=3)
+    rows = rows[[0, 0]] if still else rows
     source, stem = to_maps(to_pixels(rows).contiguous().view(2, *size, channels)), chain.stem
     if stem:
         weight = tied_maps(1, 1, 1, stem.weight.numel(), device).sign().view(stem.weight.shape) / 4
@@ -131,7 +136,8 @@ def _tied_like(chain: Chain, zero_at: float, shift: int = 0) -> Chain:
     other = chain.shortcut and replace(
         chain.shortcut, stem=None, conv=None, source=chain.source.new_empty(chain.shape)
     )
-    return replace(chain, source=source, stem=stem, norm=norm, shortcut=other and _tied_like(other, 0, 1))
+    shortcut = other and _tied_like(other, 0, 1, still=bool(chain.peak))
+    return replace(chain, source=source, stem=stem, norm=norm, shortcut=shortcut)
 
 
 def _check_chain(name: str, chain: Chain) -> float:

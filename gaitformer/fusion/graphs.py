@@ -59,19 +59,16 @@ def record(work: Callable[[], Result], device: torch.device) -> tuple[Result, Ca
 @contextmanager
 def _recording(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
     """Record into `graph`. If that fails, give back its memory, and leave PyTorch as it was."""
-    pool, ended = torch.cuda.graph_pool_handle(), False
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # a graph's pool cannot use the memory that is cached for ordinary work
-    graph.capture_begin(pool, capture_error_mode="thread_local")
+    pool = torch.cuda.graph_pool_handle()
     try:
-        try:
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             yield
-        finally:
-            graph.capture_end()
-            ended = True
-    finally:
-        if not ended:
+    except RuntimeError:
+        try:
+            graph.pool()  # this raises unless the capture has ended well, as after an error in Python
+        except RuntimeError:
             _recover(stream.device_index, pool)
+        raise
 
 
 def _recover(device: int, pool: Any) -> None:

@@ -16,7 +16,7 @@ from gaitformer.models.temporal.tam import CrossAttention, Stream, TAMBlock
 from gaitformer.models.temporal.tpa import TPA
 
 FORWARD, _ADD_POSITIONS = TPA.forward, TPA.add_positions
-_NORM, _LINEAR = nn.LayerNorm.forward, nn.Linear.forward
+_NORM, _LINEAR, _ATTEND = nn.LayerNorm.forward, nn.Linear.forward, CrossAttention.attend
 # What each module of a block computes, in the order of `modules()`
 _STREAM = [Stream.forward, _NORM, CrossAttention.forward, *[_LINEAR] * 4, _NORM]
 _STREAM += [nn.Sequential.forward, _LINEAR, nn.GELU.forward, _LINEAR]
@@ -53,6 +53,8 @@ def obstacle(tpa: Any) -> str | None:
 def _is_usual(layer: Any, tpa: TPA) -> bool:
     if isinstance(layer, nn.LayerNorm):
         return layer.eps == 1e-5 and layer.bias is not None and len(layer.normalized_shape) == 1
+    if isinstance(layer, CrossAttention):
+        return getattr(layer.attend, "__func__", None) is _ATTEND
     if isinstance(layer, TAMBlock):
         first, second = (
             [x.shape for x in s.parameters()] for s in (layer.full_stream, layer.seasonal_stream)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gaitformer.fusion import tpa
 from gaitformer.fusion.chain import RULES, Chain, begin, forking, into_bands, into_peak, is_usual_norm, value
@@ -165,21 +165,15 @@ def _hands_on() -> bool:
 def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A module that is fused whole, or not at all."""
     eager = not torch.compiler.is_compiling()
-    takes_maps = len(args) >= 1 and isinstance(args[0], Tensor) and args[0].ndim == 5
-    # A whole chain with five axes is 3D maps, and not clips of 2D ones.
-    waiting = (
-        chain_of(args[0]) if takes_maps and eager and chain_of(args[0]) and not is_whole(args[0]) else None
-    )
-    if takes_maps and _is(Bands, module) and (chain := waiting or begin(args[0].flatten(0, 1))):
-        return into_bands(chain, args[0].shape[1], module.counts)
-    unpadded = all(x is None for x in (*args[1:], *kwargs.values()))
-    if (
-        waiting
-        and _is(Peak, module)
-        and unpadded
-        and (peak := into_peak(waiting, args[0].shape[1])) is not None
-    ):
-        return peak
+    is_pooling = _is(Bands, module) or _is(Peak, module)
+    if is_pooling and args and args[0].ndim == 5 and all(x is None for x in (*args[1:], *kwargs.values())):
+        maps, steps = args[0], args[0].shape[1]
+        waiting = eager and chain_of(maps) and not is_whole(maps)  # a whole one is 3D maps
+        chain = chain_of(maps) if waiting else begin(maps.flatten(0, 1))
+        if chain and _is(Bands, module):
+            return into_bands(chain, steps, module.counts)
+        if chain and (peak := into_peak(chain, steps)) is not None:
+            return peak
     if eager:
         args, kwargs = settle(args), settle(kwargs)
     own = type(module).forward

@@ -101,15 +101,9 @@ class Muon(torch.optim.Optimizer):
     def _adamw(self, weights: list[Any], lr: float | Tensor, decay: float, **scaling: Any) -> None:
         moments = self._states(weights, "exp_avg"), self._states(weights, "exp_avg_sq")
         steps = self._states(weights, "step", lambda x: torch.zeros((), device=x.device))
-        usual: Any = {
-            "beta1": 0.9,
-            "beta2": 0.999,
-            "eps": 1e-8,
-            "amsgrad": False,
-            "maximize": False,
-        } | scaling
-        gradients = [x.grad for x in weights]
-        adamw_step(weights, gradients, *moments, [], steps, fused=True, lr=lr, weight_decay=decay, **usual)
+        usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        usual |= {"fused": True, "lr": lr, "weight_decay": decay, **scaling}
+        adamw_step(weights, [x.grad for x in weights], *moments, [], steps, **usual)
 
     def _states(self, weights: list[Tensor], key: str, first: Any = torch.zeros_like) -> list[Tensor]:
         for weight in weights:

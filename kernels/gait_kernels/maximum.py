@@ -13,9 +13,11 @@ from torch import Tensor
 
 def maximum(x: Tensor, dim: int) -> Tensor:
     """Return `x.amax(dim)`. Equal maxima share the gradient; under torch.compile, the first gets it all."""
-    if torch.compiler.is_compiling() and torch.is_grad_enabled() and x.requires_grad:
-        return _FirstMaximum.apply(x, dim % x.ndim)
-    return x.amax(dim)
+    if not (torch.compiler.is_compiling() and torch.is_grad_enabled() and x.requires_grad):
+        return x.amax(dim)
+    if torch._C._are_functorch_transforms_active():  # compiled, torch.func takes no custom Function
+        return x.max(dim).values
+    return _FirstMaximum.apply(x, dim % x.ndim)
 
 
 class _FirstMaximum(torch.autograd.Function):

@@ -80,6 +80,7 @@ EDITS = {
     "approximation in TPA": lambda m: setattr(_stream(m).ffn[1], "approximate", "tanh"),
     "epsilon in TPA": lambda m: setattr(_stream(m).ffn_norm, "eps", 0.1),
     "heads in TPA": lambda m: setattr(_stream(m).attention, "heads", 3),
+    "attention in TPA": lambda m: setattr(_stream(m).attention, "attend", lambda q, k, v, _: v[:, :, :1]),
     "no bias in TPA": lambda m: setattr(_stream(m).attention.out, "bias", None),
     "fewer blocks": lambda m: m.tpa.blocks.pop(0),
     "activation in AFPE": lambda m: m.tpa.afpe.mlp.__setitem__(1, nn.Tanh()),

@@ -5,9 +5,13 @@ from copy import deepcopy
 import pytest
 import torch
 
+import gait_kernels
 from gait_kernels import Fork
 from gaitformer import build_model, explain, fuse
+from gaitformer.devices import DTYPES
+from gaitformer.errors import Disagreement
 from gaitformer.fusion import tpa as tpa_pattern
+from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.fusion.report import chains_run
 from gaitformer.models.backbones.gaitbase import Block
 from gaitformer.models.layers import Peak
@@ -28,6 +32,17 @@ def test_forks_and_the_maximum_in_triton_give_the_plain_gradients(name, interpre
     torch.testing.assert_close(results(fused, frames), results(plain, frames), rtol=1e-3, atol=1e-4)
     assert sum(isinstance(chain.next_conv, Fork) for chain in chains_run(fused, frames)) >= 2
     assert "shortcut + maximum over time" in explain(fused, frames).replace(" + ReLU", "")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("operation", ["norm_add_fork", "norm_add_peak"])
+def test_the_check_before_training_covers_them(triton_device, monkeypatch, operation, precision):
+    model, right = fuse(small("gaitbase").to(triton_device)), getattr(gait_kernels, operation)
+    inputs = model, FRAMES.to(triton_device), None, DTYPES[precision]
+    assert check_paths_agree(*inputs) < 100 * torch.finfo(DTYPES[precision]).eps
+    monkeypatch.setattr(gait_kernels, operation, lambda x, *rest: right(0.9 * x + 0.1 * x.detach(), *rest))
+    with pytest.raises(Disagreement, match=r"gradient of .* input"):
+        check_paths_agree(*inputs)
 
 
 class Keeping(Block):

@@ -69,3 +69,9 @@ def test_equal_maxima_share_the_gradient_or_if_compiled_the_first_gets_it(compil
     peak = (torch.compile(maximum, backend="aot_eager", fullgraph=True) if compiled else maximum)(x, -2)
     peak.sum().backward()
     assert peak.tolist() == [[3]] and x.grad.flatten().tolist() == expected
+
+
+def test_a_compiled_maximum_gives_a_gradient_for_each_sample():
+    each = torch.vmap(torch.func.grad(lambda x: maximum(2 * x, 0)))
+    compiled = torch.compile(each, backend="aot_eager", fullgraph=True)
+    assert compiled(torch.tensor([[1.0, 3], [4, 2]])).tolist() == [[0, 2], [2, 0]]
