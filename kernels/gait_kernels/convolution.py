@@ -162,9 +162,9 @@ def span_forward(
 ) -> tuple[Tensor, Tensor]:
     """An operator's two outputs in `dtype`: the pixels, and their convolution."""
     pixels = pixels.to(dtype)
-    return pixels, placeholder(pixels) if weight is None else convolve_pixels(
-        pixels, weight.to(dtype), geometry
-    )
+    if weight is None:
+        return pixels, placeholder(pixels)
+    return pixels, convolve_pixels(pixels, weight.to(dtype), geometry)
 
 
 def convolve_pixels(pixels: Tensor, weight: Tensor, geometry: Sequence[int]) -> Tensor:
@@ -214,6 +214,5 @@ def span_backward(
         )
         return to_pixels(gradients[which]).contiguous()
 
-    return first_pass(gradient(0), grad, activated), gradient(
-        1
-    )  # the first reads only the activation's shape
+    result = first_pass(gradient(0), grad, activated)  # that gradient reads only the activation's shape
+    return result, gradient(1)

@@ -35,9 +35,8 @@ class FoldedLayer(NamedTuple):
     def activate(self, maps: Tensor, slope: float, pool: bool) -> Tensor:
         """The convolution and the norm, LeakyReLU(slope), and a 2x2 max pool if `pool`."""
         is_first = stem.is_stem(maps, self.conv) and uses_triton(maps.device, products=True)
-        return dispatch(
-            _stem_in_triton if is_first else _activate_in_triton, _activate, maps, self, slope, pool
-        )
+        in_triton = _stem_in_triton if is_first else _activate_in_triton
+        return dispatch(in_triton, _activate, maps, self, slope, pool)
 
     def add_activate(self, maps: Tensor, shortcut: Tensor, slope: float) -> Tensor:
         """The convolution and the norm, plus a shortcut of their output's shape, and LeakyReLU(slope)."""

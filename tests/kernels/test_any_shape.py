@@ -61,3 +61,20 @@ def test_both_streams_of_any_shape(triton_device, lengths, channels, heads, toke
         len(lengths), parts(channels), max(lengths), channels, heads, period, tuple(lengths), tokens=tokens
     )
     assert_matches_reference("two_streams", make_arguments("two_streams", shape, device=triton_device))
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    inputs=st.integers(1, 4),
+    window=st.tuples(st.integers(2, 5), st.integers(1, 6)),
+    geometry=st.tuples(*(st.tuples(*[st.integers(least, 3)] * 2) for least in (1, 0, 1))),
+    width=st.integers(16, 25),
+    channels=st.integers(16, 40),
+    dtype=st.sampled_from([torch.float32, torch.float16]),
+)
+def test_stems_of_any_shape(triton_device, inputs, window, geometry, width, channels, dtype):
+    """`geometry` is the stride, the padding and the dilation."""
+    torch.manual_seed(0)
+    sizes = {"channels": channels, "height": 14, "width": width, "pool": 0, "conv": False}
+    shape = Shape(stem=(inputs, *window), stem_geometry=geometry, **sizes)
+    assert_matches_reference("stem", make_arguments("stem", shape, dtype, triton_device))

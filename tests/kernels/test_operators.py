@@ -93,6 +93,13 @@ def test_compiles_without_a_graph_break(triton_device, name):
     assert_matches_reference(name, make_arguments(name, PADDED, device=triton_device), function=compiled)
 
 
+def test_a_fork_compiles_too(triton_device):
+    torch.compiler.reset()
+    arguments = make_arguments("norm_add", replace(SMALL, two_readers=True), device=triton_device)
+    compiled = torch.compile(OPERATIONS["norm_add"][0], fullgraph=True)
+    assert_matches_reference("norm_add", arguments, function=compiled)
+
+
 @every_separate_operation
 def test_both_paths_count_the_same_flops(triton_device, name):
     arguments = make_arguments(name, SMALL, device=triton_device)
