@@ -154,8 +154,9 @@ class Chain:
         return self.result
 
     def _forks(self) -> bool:
-        ends_in_maps = self.norm and self.slope is not None and not (self.conv or self.bands or self.peak)
-        return bool(ends_in_maps) and not torch.compiler.is_compiling() and forking.get()
+        if torch.compiler.is_compiling() or not forking.get():
+            return False
+        return bool(self.norm) and self.slope is not None and not (self.conv or self.bands or self.peak)
 
     def compute(self, operations: Any = gait_kernels) -> tuple[Tensor, Tensor]:
         """The result before `next_conv`, and after it. `operations` may hold the references instead."""

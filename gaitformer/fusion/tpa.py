@@ -54,7 +54,7 @@ def _is_usual(layer: Any, tpa: TPA) -> bool:
     if isinstance(layer, nn.LayerNorm):
         return layer.eps == 1e-5 and layer.bias is not None and len(layer.normalized_shape) == 1
     if isinstance(layer, CrossAttention):
-        return getattr(layer.attend, "__func__", None) is _ATTEND
+        return type(layer).attend is _ATTEND and "attend" not in layer.__dict__
     if isinstance(layer, TAMBlock):
         first, second = (
             [x.shape for x in s.parameters()] for s in (layer.full_stream, layer.seasonal_stream)

@@ -364,3 +364,18 @@ def test_explain_names_each_layer_s_fate_and_changes_nothing(resnet18):
         assert f"layer2.0.{name}: batch norm + shortcut + ReLU" in report
     torch.testing.assert_close(model.state_dict(), resnet18.state_dict(), rtol=0, atol=0)
     assert "bn1: folded convolution + batch norm + ReLU" in explain(fold(model), torch.randn(2, 3, 40, 40))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_compiled_model_keeps_its_fused_operations(triton_device, training):
+    graphs, model = (
+        [],
+        build_model(tiny_config(model__blocks=1, model__stem_stride=2), True).to(triton_device),
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(
+        model.train(training), backend=lambda x, _: graphs.append(x.code) or x, fullgraph=True
+    )
+    with torch.set_grad_enabled(training):
+        compiled(torch.rand(2, 1, 64, 44, device=triton_device))
+    assert all(f"gait_kernels.{name}." in graphs[0] for name in ("stem", "horizontal_pool", "streams_attend"))

@@ -82,9 +82,13 @@ def stand_in_for_the_driver(sources):
 
 def compile_kernels(source):
     """Compile a generated module's Triton kernels in their first configuration, and return their number."""
-    kernels = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", source, re.DOTALL)
-    for name, code in kernels:
-        tuner = getattr(PyCodeCache.load(code), name)
+    # Each runs from its own imports to the end of its function. In older releases, that text is in a string.
+    kernels = re.findall(
+        r"(import triton\n(?:(?!import triton\n).)*?\ndef (triton_\w+)\(.*?\n)(?=\S)", source, re.DOTALL
+    )
+    for code, name in kernels:
+        imports = "import os\nfrom torch._inductor.runtime.runtime_utils import cache_dir\n"
+        tuner = getattr(PyCodeCache.load(imports + code), name)
         assert tuner._precompile_config(tuner.configs[0]).kernel
     return len(kernels)
 
