@@ -71,7 +71,7 @@ TINY = Size("tiny", _TOY, (4, 32, 22), (8, 16, 11), [2, 1], 4, 1, 96)
 def residual_config(architecture: str, size: Size) -> Config:
     """The model, loss and optimiser of gaitbase-casiab or deepgaitv2-casiab, or a toy of that kind."""
     model = ModelConfig(architecture, bands=[16])
-    if size is TINY:
+    if size == TINY:
         toy: dict[str, Any] = {"stages": [[4], [8]], "stem_stride": 2}
         model = ModelConfig(architecture, bands=[2], values={"backbone": toy, "head": _TOY_PARTS["head"]})
     loss = LossConfig(arcface_weight=1, values={"classifier": {"scale": 16, "margin": 0}})
@@ -126,8 +126,8 @@ class Setup:
 
 def make_setup(size: Size, device: torch.device, precision: str, clips: int | None = None) -> Setup:
     """Unless `clips` is given, a large GPU takes the paper's batch for OU-MVLP, and other devices less."""
-    usual = (2, 2) if size is TINY else (16, 4)
-    if device.type == "cuda" and size is not TINY:
+    usual = (2, 2) if size == TINY else (16, 4)
+    if device.type == "cuda" and size != TINY:
         gibibytes = torch.cuda.mem_get_info(device)[1] / 2**30
         usual = 256 if gibibytes > 30 else 64, 256 if gibibytes > 60 else 16
     counts = (clips, clips) if clips else usual

@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import time
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from bench import gpu, measure, workers
-from bench.cases import CONTENDERS, PAPER, Case, Work, residual_config
+from bench.cases import CONTENDERS, PAPER, TINY, Case, Work, residual_config
 from bench.report import read_record
 from gaitformer.config.files import load_config
 from tests.processes import ROOT, run_python
@@ -152,6 +153,10 @@ def test_the_paper_s_size_is_the_preset_s():
 def test_the_residual_cases_are_the_presets(name):
     own, preset = residual_config(name, PAPER), load_config(f"{name}-casiab")
     assert (own.model, own.loss, own.optimizer) == (preset.model, preset.loss, preset.optimizer)
+
+
+def test_a_worker_s_copy_of_the_toy_size_gives_the_toy_model():
+    assert residual_config("gaitbase", deepcopy(TINY)) == residual_config("gaitbase", TINY)
 
 
 def test_earlier_results_are_not_overwritten(tmp_path):
