@@ -335,7 +335,7 @@ def assert_matches_reference(name, arguments, grads=None, function=None):
     got = outputs_and_gradients(function or fused, arguments, grads)
     own = outputs_and_gradients(reference, arguments, grads)
     on_cpu = outputs_and_gradients(reference, *map(to_cpu, (arguments, grads))) if GPU else own
-    # cuDNN's fp64 convolution of a single pixel crashes on an H200.
+    # On an H200, this crashed in cuDNN for maps of a single pixel.
     exact = outputs_and_gradients(reference, *(cast(to_cpu(x), torch.float64) for x in (arguments, grads)))
     for index, (result, baseline, other, truth) in enumerate(zip(got, own, on_cpu, exact, strict=True)):
         assert (result.dtype, result.shape) == (baseline.dtype, baseline.shape)
