@@ -5,6 +5,7 @@ step changes anything in Python, which a replay would not. The third is taken bo
 The graph is recorded with another batch and another rate, so the comparison also shows that those reach it.
 """
 
+import gc
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -107,6 +108,9 @@ class Replayer:
             return losses
         try:
             stepper.set_rate(lr / 2)
+            # The check before training leaves autograd graphs as garbage. Until that is freed, their weights'
+            # gradients are added on the default stream, which breaks a recording.
+            gc.collect()
             self._graph = graphs.capture(self._recorded_step, stepper.device)
             before.restore()
             for name, loss in self._replay(batch, lr).items():

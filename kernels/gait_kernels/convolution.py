@@ -1,6 +1,6 @@
 """Describes a convolution, and runs one inside another operator so that its input need not be saved.
 
-An operator "spans" the convolution that reads its output. PyTorch still computes that convolution. In the
+An operator "spans" the convolution that reads its output. cuDNN computes most of those. In the
 backward, the operator's first kernel writes the convolution's input again, in a pass that it makes anyway.
 That kernel also adds the gradient from the output's other reader, if it has one.
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 from gait_kernels.clips import check_device
 from gait_kernels.launch import refuse_forward_mode
 from gait_kernels.maps import to_maps, to_pixels
+from gait_kernels.narrow_convolution import op as narrow
 
 
 class Conv(NamedTuple):
@@ -169,6 +170,8 @@ def span_forward(
 
 def convolve_pixels(pixels: Tensor, weight: Tensor, geometry: Sequence[int]) -> Tensor:
     """[F, ..., C] -> [F, ..., O], for a weight [O, ..., C]. It has no gradient."""
+    if narrow.convolves(pixels, weight, geometry):
+        return narrow.convolve(pixels, weight)
     with torch.autocast(pixels.device.type, enabled=False):
         maps = torch.convolution(to_maps(pixels), to_maps(weight), None, *convolution_arguments(geometry))
     return to_pixels(maps).contiguous()
@@ -208,6 +211,8 @@ def span_backward(
     tensors = to_maps(d_second), to_maps(activated), to_maps(weight)
 
     def gradient(which: int) -> Tensor:
+        if (own := narrow.gradient(which, d_second, activated, weight, geometry)) is not None:
+            return own
         wanted = [index == which for index in range(3)]
         gradients = torch.ops.aten.convolution_backward(
             *tensors, None, *convolution_arguments(geometry), wanted

@@ -73,6 +73,11 @@ def _norm_activation_backward(*inputs: Any, **_: Any) -> int:
     return 2 * _convolution(inputs[-3], inputs[-2])
 
 
+@register_flop_formula(_OPS.narrow_convolution)
+def _narrow_convolution(pixels: torch.Size, weight: torch.Size, **_: Any) -> int:
+    return _convolution(pixels, weight)
+
+
 def _first_convolution(
     frames: torch.Size, matrix: torch.Size, size: list[int], _: Any, out: list[int]
 ) -> int:

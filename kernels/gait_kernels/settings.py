@@ -43,6 +43,8 @@ DEFAULTS = {
     "stem_products": Setting(4096, 4),
     "stem": Setting(4096, 4),
     "stem_backward": Setting(4096, 4),
+    "narrow_convolution": Setting(64, 4),
+    "narrow_weight": Setting(64, 8),
     "tokens": Setting(1024, 4),
     "arcface": Setting(2048, 4),
 }

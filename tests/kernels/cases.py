@@ -168,7 +168,8 @@ class Shape:
     depth: int | None = None  # of 3D maps
     pool: int = 2
     conv: bool = True
-    geometry: tuple = (1, 1)  # that convolution's stride and padding, and perhaps its dilation and groups
+    outputs: int = 6  # that convolution's
+    geometry: tuple = (1, 1)  # its stride and padding, and perhaps its dilation and groups
     conv_bias: bool = False
     two_readers: bool = False
     shortcut_norm: bool = True
@@ -232,14 +233,18 @@ def map_arguments(name, shape, dtype):
             shape,
         )
     inputs = shape.channels // Conv(None, None, *shape.geometry).groups
-    conv = (torch.randn(6, inputs, *[3] * (maps.ndim - 2)) / inputs**0.5).to(dtype) if shape.conv else None
+    conv = (
+        (torch.randn(shape.outputs, inputs, *[3] * (maps.ndim - 2)) / inputs**0.5).to(dtype)
+        if shape.conv
+        else None
+    )
     if name == "norm_activation":
         return (
             maps,
             weight,
             bias,
             conv,
-            torch.randn(6).to(dtype) if shape.conv_bias else None,
+            torch.randn(shape.outputs).to(dtype) if shape.conv_bias else None,
             shape,
         )
     first = torch.randn(shape.channels, *shape.stem).div(4).to(dtype)

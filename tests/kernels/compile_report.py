@@ -25,6 +25,7 @@ from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.horizontal_pool import kernel as horizontal_pool
 from gait_kernels.maps import to_maps
 from gait_kernels.max_pool import kernel as max_pool
+from gait_kernels.narrow_convolution import kernel as narrow_convolution
 from gait_kernels.norm_activation import kernel as norm_activation
 from gait_kernels.position_add import kernel as position_add
 from gait_kernels.stem import kernel as stem
@@ -161,6 +162,14 @@ def residual(dtype):
     over_time(dtype, (16, 11, 512), 30, 1)
 
 
+def narrow():
+    pixels = torch.empty(2, 64, 44, 32, dtype=torch.bfloat16)
+    narrow_convolution.convolve(pixels, pixels.new_empty(32, 3, 3, 32), mirrored=True)
+    narrow_convolution.weight_gradient(
+        pixels, narrow_convolution.convolve(pixels, pixels.new_empty(64, 3, 3, 32))
+    )
+
+
 def awkward():
     on_clips(torch.float16, (3, 2, 29, 300), 24, True, count=3, blocks=2)
     on_maps(torch.float16, [((15, 5, 300), 2), ((15, 5, 7), 3)], (15, 5, 7), (5, 1))
@@ -285,7 +294,7 @@ def main(target):
         variants = sorted({kernel.hash: kernel.name for kernel in compiled}.values())
         torch.set_float32_matmul_precision("high")
         cases["paper tf32"] = report(lambda: on_clips(torch.float32, (2, 31, 30, 256), 8, False))
-    print(json.dumps({"cases": cases, "variants": variants}))
+    print(json.dumps({"cases": cases, "variants": variants, "narrow": target == "sm_90" and report(narrow)}))
 
 
 if __name__ == "__main__":

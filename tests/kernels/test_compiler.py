@@ -63,7 +63,14 @@ def test_what_a_v100_or_a_t4_launches_fits_its_shared_memory(target, shared):
 def test_torch_compile_builds_the_model_for_a_gpu(path, clips):
     output = run_python("-m", "tests.kernels.fake_cuda", path, clips, CUDA_VISIBLE_DEVICES="").stdout
     built = json.loads(output.splitlines()[-1])
-    ours = ["add_norm", "bias_gelu", "horizontal_pool", "merge_streams", "norm_activation"]
+    ours = [
+        "add_norm",
+        "bias_gelu",
+        "horizontal_pool",
+        "merge_streams",
+        "narrow_convolution",
+        "norm_activation",
+    ]
     ours += ["stem", "streams_attend", "streams_prepare"]
     assert built["kernels"] > 0 and built["operators"] == (ours if path == "fused" else [])
 
@@ -71,6 +78,13 @@ def test_torch_compile_builds_the_model_for_a_gpu(path, clips):
 @pytest.mark.parametrize("network", ["paper", "residual"])
 def test_no_spills_in_the_paper_s_model_or_in_residual_networks(network):
     assert [kernel for kernel in launches("sm_90", network) if kernel["stack"]] == []
+
+
+def test_the_narrow_convolutions_fit_hopper_which_alone_runs_them():
+    kernels = report("sm_90")["narrow"]
+    assert {kernel["name"] for kernel in kernels} == {"_narrow_convolution", "_narrow_weight"}
+    assert all(x["tensor_cores"] and x["wide_loads"] and x["shared"] <= 227 * 1024 for x in kernels)
+    assert not any(x["stack"] or x["atomics"] for x in kernels)
 
 
 def test_128_bit_loads_at_the_paper_s_shapes():

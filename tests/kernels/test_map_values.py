@@ -59,6 +59,8 @@ RESIDUAL = {
     "shortcut with a norm": ("norm_add", Shape(offset=3.0)),
     "frozen 3D block": ("norm_add", Shape(depth=3, norm="frozen", slope=0.0)),
     "no activation": ("norm_add", Shape(slope=1.0, shortcut_norm=False)),
+    "32 to 32 channels": ("norm_activation", Shape(pool=0, channels=32, outputs=32, height=19, width=44)),
+    "32 to 64 channels": ("norm_activation", Shape(channels=32, outputs=64, height=34, width=44)),
     "forked norm": ("norm_activation", Shape(pool=0, conv=False, two_readers=True, slope=0.0)),
     "forked pool": ("norm_activation", Shape(conv=False, two_readers=True, levels=3)),
     "forked block": ("norm_add", Shape(two_readers=True, shortcut_norm=False)),

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 from functools import partial
 
 import pytest
@@ -113,6 +114,25 @@ def test_a_failed_recording_gives_its_memory_back(fault):
     assert work().mean().item() == pytest.approx(0.5, abs=0.01)
     assert reserved() < before + 2**26
     assert record(partial(torch.ones, 3, device="cuda"), pick_device())
+
+
+def test_no_earlier_autograd_graph_is_alive_when_a_step_is_recorded(graphs, monkeypatch):
+    """Its nodes would belong to the default stream, and CUDA would refuse the recording."""
+    alive, recording = [], capture
+
+    def leave_garbage(stepper):
+        cycle = [stepper.model.head.classifier.sum()]
+        cycle.append(cycle)
+        alive.append(weakref.ref(cycle[0]))
+
+    monkeypatch.setattr(
+        "gaitformer.fusion.graphs.capture", lambda *x: alive.append(alive[0]()) or recording(*x)
+    )
+    gc.disable()
+    try:
+        assert train(leave_garbage)[2].replays and alive[1] is None
+    finally:
+        gc.enable()
 
 
 def test_a_private_name_that_pytorch_has_dropped_costs_only_the_graph(monkeypatch):

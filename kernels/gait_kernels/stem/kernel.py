@@ -38,7 +38,7 @@ from gait_kernels.settings import setting
 from gait_kernels.stem.patches import describe_patches
 from gait_kernels.tiles import channel_tile, load_tile, load_vector, locate, run, store_tile
 
-_GROUPS_PER_PROGRAM = {"stem_products": 2048, "stem": 1024, "stem_backward": 4096}
+_GROUPS_PER_PROGRAM = {"stem_products": 4096, "stem": 1024, "stem_backward": 4096}
 _CHANNEL_TILE = 64
 _SIZES = ["count", "steps", "out_steps"]
 
@@ -85,6 +85,12 @@ def _load_affine(coefficients: Block, n: Block, P: constexpr) -> Blocks:
     """The norm as a scale and a shift. A third vector would not fit the registers."""
     mean, scale, bias = load_norm(coefficients, n % P.channels, P.channels)
     return scale, bias - mean * scale
+
+
+@triton.jit
+def _convolve(patches: Block, banded: Block) -> Block:
+    """Transposed, so that a thread has few channels, and so few of the norm's values in its registers."""
+    return tl.trans(tl.dot(tl.trans(banded), tl.trans(patches)))
 
 
 @triton.jit
@@ -169,7 +175,7 @@ def _stem(
     for start in range(0, tl.minimum(count - block * GROUPS, GROUPS).to(tl.int32), TILE_R):
         first = block * GROUPS + start
         if WHOLE:
-            x = tl.dot(_load_patches(frames, first, sizes, k, P, TILE_R), banded)
+            x = _convolve(_load_patches(frames, first, sizes, k, P, TILE_R), banded)
         else:
             x = _convolve_in_parts(frames, matrix, first, sizes, n, K, P, TILE_R, PRECISION)
         y = x * scale + shift
@@ -213,8 +219,8 @@ def _stem_backward(
         left = tl.minimum(count - first, TILE_R).to(tl.int32)
         g = load_gradients(grad, other_grad, first + r, count, n, N)
         patches = _load_patches(frames, first, sizes, k, P, TILE_R)
-        if WHOLE:  # transposed, a thread has few channels, and so few of the norm's values in its registers
-            x = tl.trans(tl.dot(tl.trans(banded), tl.trans(patches)))
+        if WHOLE:
+            x = _convolve(patches, banded)
         else:
             x = _convolve_in_parts(frames, matrix, first, sizes, n, K, P, TILE_R, PRECISION)
         y = x * scale + shift
