@@ -38,6 +38,7 @@ DEFAULTS = {
     "moments": Setting(4096, 4),
     "norm_activation": Setting(4096, 4),
     "norm_activation_sums": Setting(2048, 4),
+    "residual_sums": Setting(2048, 4),
     "horizontal_pool": Setting(1024, 4),
     "time_pool": Setting(1024, 4),
     "stem_products": Setting(4096, 4),

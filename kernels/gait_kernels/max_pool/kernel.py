@@ -201,6 +201,8 @@ class Tiling:
         cells = frames * triton.cdiv(height, stride) * triton.cdiv(width, stride)
         tile = channel_tile(channels, CHANNEL_TILE)
         rows = max(1, setting(family, pixels).tile * 2 // pixels.itemsize // tile // 2 ** (pool - 1))
+        if pool == 3:  # with fewer, a thread's loads would be under 128 bits
+            rows = max(rows, 2048 // pixels.itemsize // tile)
         self.family, self.blocks = family, triton.cdiv(cells, tiles * rows)
         self.programs = self.blocks * triton.cdiv(channels, tile)
         self.sizes = (cells, height, width, channels, pool, stride, rows, tile)

@@ -194,7 +194,8 @@ def backward_sums(
     Returns:
         The gradient and the slope for the second pass, and partial sums [blocks, 2, C].
     """
-    tiling = Tiling(pixels, 1, "norm_activation_sums", TILES_PER_SUM)
+    family = "norm_activation_sums" if other_grad is None else "residual_sums"
+    tiling = Tiling(pixels, 1, family, TILES_PER_SUM)
     partials = pixels.new_empty((tiling.blocks, 2, pixels.shape[-1]), dtype=torch.float32)
     d_sum = None if other_grad is None else torch.empty_like(grad)
     tensors = (pixels, grad, other_grad, coefficients, partials, d_sum, out, *[None] * 4)
@@ -215,7 +216,7 @@ def shortcut_sums(
     Returns:
         The gradient of the sum, and partial sums [norms, blocks, 2, C].
     """
-    tiling, d_sum = Tiling(pixels[0], 1, "norm_activation_sums", TILES_PER_SUM), torch.empty_like(grad)
+    tiling, d_sum = Tiling(pixels[0], 1, "residual_sums", TILES_PER_SUM), torch.empty_like(grad)
     partials = grad.new_empty((len(pixels), tiling.blocks, 2, grad.shape[-1]), dtype=torch.float32)
     own_norm = (pixels[1], coefficients[1], partials[1]) if len(pixels) > 1 else [None] * 3
     tensors = (pixels[0], grad, other_grad, coefficients[0], partials[0], d_sum, None, activated, *own_norm)
