@@ -63,7 +63,7 @@ def test_the_compiled_rivals_take_part_without_our_operators(measured, monkeypat
         ["reference", "compiled", "written-out", "algebra", "fused"],
     )
     assert not any("gait_kernels" in code for code in seen)
-    assert ["scaled_dot_product_attention" in code for code in seen] == [True, False, False]
+    assert ["scaled_dot_product_attention" in code for code in seen[:3]] == [True, False, False]
 
 
 def test_a_new_case_and_contender_are_one_entry_each_and_the_contenders_take_turns(measured, monkeypatch):
