@@ -28,8 +28,10 @@ class MotionBranch(nn.Module):
         """A clip's padding acts as each layer's own does: 0, and never a maximum."""
         zeroed, lowest = fill_padding(x, lengths), fill_padding(x, lengths, torch.finfo(x.dtype).min)
         # In 2D, since the 1D pools export for one T only.
-        moving = (1, self.window), 1, (0, self.window // 2)
-        mean, peak = F.avg_pool2d(zeroed[:, :, None], *moving), F.max_pool2d(lowest[:, :, None], *moving)
+        window, half = (1, self.window), self.window // 2
+        # On a GPU, avg_pool2d's own padding can give wrong gradients (pytorch/pytorch#188344).
+        mean = F.avg_pool2d(F.pad(zeroed, (half, half))[:, :, None], window, 1)
+        peak = F.max_pool2d(lowest[:, :, None], window, 1, (0, half))
         template = fill_padding((mean + peak)[:, :, 0], lengths)
         hidden = fill_padding(F.leaky_relu(self.squeeze(zeroed), self.slope), lengths)
         return template * self.expand(hidden).sigmoid()
