@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gaitformer.evaluation.scoring import score as score
     from gaitformer.fusion.embedder import Embedder as Embedder
     from gaitformer.fusion.report import explain as explain
+    from gaitformer.fusion.steps import Residual as Residual
     from gaitformer.fusion.transform import TPA as TPA
     from gaitformer.fusion.transform import fold as fold
     from gaitformer.fusion.transform import fuse as fuse
@@ -47,6 +48,7 @@ _MODULES = {
     "score": "evaluation.scoring",
     "Embedder": "fusion.embedder",
     "explain": "fusion.report",
+    "Residual": "fusion.steps",
     "TPA": "fusion.transform",
     "fold": "fusion.transform",
     "fuse": "fusion.transform",

@@ -40,23 +40,27 @@ KINDS = {
     "segmenter": Kind("gaitformer.video.segmenters", "frames", True),
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+fusion_rules: dict[str, Any] = {}  # by `rule_name`
 plugins: list[str] = []  # what `load_plugin` has loaded, for other processes to load too
 
 
-def register(kind: str, name: str) -> Callable[[Thing], Thing]:
+def register(kind: str, name: Any) -> Callable[[Thing], Thing]:
     """Make a class or function a part that configs and the command line can name.
 
     Its arguments become its settings. docs/extending.md says what each kind of part takes and returns.
 
     Args:
         kind: "backbone", "temporal", "head", "loss", "augment", "sampler", "optimizer", "schedule", ...
-        name: Letters, digits, "-" and "_".
+            With "fusion", the function is a rule by which `fuse` runs a block: see docs/python.md.
+        name: Letters, digits, "-" and "_". For "fusion", the block's class.
 
     Example:
         @gaitformer.register("loss", "small")
         def small(embeddings, labels, power: int = 2):  # --loss.small 0.01 --loss.small.power 4
             return embeddings.pow(power).mean()
     """
+    if kind == "fusion":
+        return partial(_add_rule, rule_name(name))
     if kind not in KINDS:
         raise InputError(f"there is no kind of part called {kind!r}; the kinds are {', '.join(KINDS)}")
     if not re.fullmatch(r"[\w-]+", name) or name in ("auto", "none"):
@@ -71,6 +75,17 @@ def register(kind: str, name: str) -> Callable[[Thing], Thing]:
         return thing
 
     return add
+
+
+def rule_name(block: type | str) -> str:
+    return block if isinstance(block, str) else f"{block.__module__}.{block.__qualname__}"
+
+
+def _add_rule(name: str, rule: Thing) -> Thing:
+    if not inspect.isfunction(rule):
+        raise InputError(f"the rule for {name} must be a function, not {type(rule).__name__}")
+    fusion_rules[name] = rule
+    return rule
 
 
 def _registered(kind: str) -> dict[str, Any]:

@@ -41,16 +41,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker("triton_kernels")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def sources_compared():
-    """`fuse` compares its patterns with their sources once. That must not happen while a test breaks one."""
-    from gaitformer.config.model import ModelConfig
-    from gaitformer.fusion.transform import fuse
-    from gaitformer.models.model import GaitModel
-
-    fuse(GaitModel(ModelConfig(values={"backbone": {"stages": [[8]]}, "temporal": {"blocks": 1}})))
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -26,9 +26,9 @@ from gait_kernels.stem.reference import stem_activate
 from gait_kernels.time_pool.reference import norm_add_peak
 from gaitformer.devices import autocast
 from gaitformer.errors import Disagreement
-from gaitformer.fusion import tpa
-from gaitformer.fusion.chain import Chain, Norm
-from gaitformer.fusion.report import chains_run
+from gaitformer.fusion.checking import find_rule, refusal
+from gaitformer.fusion.operation import Norm, Operation
+from gaitformer.fusion.report import operations_run
 from gaitformer.models.model import GaitModel
 from gaitformer.models.temporal.tpa import TPA
 
@@ -105,10 +105,10 @@ def check_paths_agree(
     With `arcface`, that loss is checked too.
     """
     with autocast(frames.device, dtype):
-        chains = [chain for chain in chains_run(model, frames, frame_numbers) if not chain.conv]
+        operations = [x for x in operations_run(model, frames, frame_numbers) if not x.folded]
     names = {module: name for name, module in model.named_modules()}
     try:
-        errors = [_check_chain(names[x.norm.module] if x.norm else "the pooling", x) for x in chains]
+        errors = [_check_operation(names[x.norm.module] if x.norm else "the pooling", x) for x in operations]
         if arcface and (classifier := getattr(model.head, "classifier", None)) is not None:
             errors.append(_check_arcface(classifier, dtype))
         return max([0.0, *errors, *_check_tpa(model, frames, frame_numbers, dtype)])
@@ -119,37 +119,35 @@ def check_paths_agree(
         raise Disagreement(f"the fused path disagrees with the reference: {error}. {advice}") from None
 
 
-def _tied_like(chain: Chain, zero_at: float, shift: int = 0, still: bool = False) -> Chain:
-    """The same layers on two items of `tied_maps`, with weights that keep every value on their grid.
+def _tied_like(operation: Operation, zero_at: float, shift: int = 0, still: bool = False) -> Operation:
+    """The same operation on two items of `tied_maps`, with weights that keep every value on their grid.
 
     Before a maximum over time, the shortcut is `still`: the same in both items. Otherwise sums of different
     values would tie, and rounding would decide between them.
     """
-    (_, channels, *size), device = chain.source.shape, chain.source.device
+    (_, channels, *size), device = operation.maps.shape, operation.maps.device
     rows = tied_maps(2, channels, math.prod(size[:-1]), size[-1], device).roll(shift, dims=3)
     rows = rows[[0, 0]] if still else rows
-    source, stem = to_maps(to_pixels(rows).contiguous().view(2, *size, channels)), chain.stem
+    maps, stem = to_maps(to_pixels(rows).contiguous().view(2, *size, channels)), operation.stem
     if stem:
         weight = tied_maps(1, 1, 1, stem.weight.numel(), device).sign().view(stem.weight.shape) / 4
-        source, stem = (source > 1).float(), stem._replace(weight=weight, bias=None)
-    norm = chain.norm and Norm(off_the_grid(stem.apply(source) if stem else source, zero_at))
-    other = chain.shortcut and replace(
-        chain.shortcut, stem=None, conv=None, source=chain.source.new_empty(chain.shape)
-    )
-    shortcut = other and _tied_like(other, 0, 1, still=bool(chain.peak))
-    return replace(chain, source=source, stem=stem, norm=norm, shortcut=shortcut)
+        maps, stem = (maps > 1).float(), stem._replace(weight=weight, bias=None)
+    norm = operation.norm and Norm(off_the_grid(stem.apply(maps) if stem else maps, zero_at))
+    shortcut = operation.shortcut and _tied_like(operation.shortcut, 0, 1, still=bool(operation.peak))
+    return replace(operation, maps=maps, stem=stem, norm=norm, shortcut=shortcut)
 
 
-def _check_chain(name: str, chain: Chain) -> float:
-    if chain.is_lone_norm and not chain.bands:
+def _check_operation(name: str, operation: Operation) -> float:
+    if operation.description == "batch norm":  # PyTorch runs that
         return 0.0
-    tied = replace(_tied_like(chain, 1 / 8), bands=chain.bands and (2, chain.bands[1]), peak=chain.peak and 2)
+    bands, peak, own_dtype = operation.bands, operation.peak, operation.maps.dtype
+    tied = replace(_tied_like(operation, 1 / 8), bands=bands and (2, bands[1]), peak=peak and 2)
 
     def probe(dtype: torch.dtype, operations: Any) -> Results:
         wide, leaves = torch.promote_types(dtype, torch.float32), defaultdict[str, list[Tensor]](list)
 
         def leaf(role: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            leaves[role].append(tensor.detach().to(chain.dtype).to(dtype, copy=True).requires_grad_())
+            leaves[role].append(tensor.detach().to(own_dtype).to(dtype, copy=True).requires_grad_())
             return leaves[role][-1]
 
         def fresh_conv(role: str, conv: Any) -> Any:
@@ -157,9 +155,9 @@ def _check_chain(name: str, chain: Chain) -> float:
                 return conv
             return conv._replace(weight=leaf(role, conv.weight, wide), bias=None)
 
-        def fresh(role: str, part: Chain) -> Chain:
+        def fresh(role: str, part: Operation) -> Operation:
             copy = replace(part, next_conv=fresh_conv("next convolution", part.next_conv))
-            copy.source = part.source.to(dtype) if part.stem else leaf(role, part.source, dtype)
+            copy.maps = part.maps.to(dtype) if part.stem else leaf(role, part.maps, dtype)
             copy.stem = fresh_conv("weights", part.stem)  # with the norm's, which may cancel its gradient
             copy.shortcut = part.shortcut and fresh("shortcut", part.shortcut)
             if part.norm:
@@ -168,15 +166,15 @@ def _check_chain(name: str, chain: Chain) -> float:
             return copy
 
         copy = fresh("input", tied)
-        outputs = copy.compute(operations)
+        outputs = copy.run(operations=operations)
         output = torch.cat(outputs) if isinstance(copy.next_conv, Fork) else outputs[1]
         results = _output_and_gradients(name, output, leaves)
         if norm := copy.norm:
             results[f"{name}'s running statistics"] = torch.cat([norm.running_mean, norm.running_var])
         return results
 
-    got, baseline = probe(chain.dtype, gait_kernels), probe(chain.dtype, _REFERENCES)
-    return compare(got, baseline, probe(torch.float64, _REFERENCES), ERROR_FLOORS.get(chain.dtype, 1e-9))
+    got, baseline = probe(own_dtype, gait_kernels), probe(own_dtype, _REFERENCES)
+    return compare(got, baseline, probe(torch.float64, _REFERENCES), ERROR_FLOORS.get(own_dtype, 1e-9))
 
 
 def _check_arcface(classifier: Tensor, dtype: torch.dtype) -> float:
@@ -201,7 +199,7 @@ def _check_tpa(
     model: GaitModel, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype
 ) -> Iterable[float]:
     """On the features of a few clips."""
-    if not isinstance(model.temporal, TPA) or tpa.obstacle(model.temporal):
+    if not isinstance(model.temporal, TPA) or not find_rule(model.temporal)[0] or refusal(model.temporal):
         return
     copy = deepcopy(model, {id(model.head): nn.Identity()})
     with torch.no_grad(), torch.random.fork_rng(devices=[frames.device] * frames.is_cuda):
@@ -214,7 +212,7 @@ def _check_tpa(
             output = function(features, numbers)
         return _output_and_gradients("TPA", output, {"input": [features], "weights": [*module.parameters()]})
 
-    features, plain = features.to(dtype).float(), partial(tpa.FORWARD, module)
+    features, plain = features.to(dtype).float(), partial(type(module).forward, module)
     got, baseline = probe(module, features, dtype), probe(plain, features, dtype)
     module.double()
     yield compare(got, baseline, probe(plain, features.double(), torch.float64), ERROR_FLOORS[dtype])

@@ -12,7 +12,8 @@ from gaitformer.devices import autocast
 from gaitformer.errors import CannotCapture
 from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import check_close
-from gaitformer.fusion.transform import fold, frozen_copy, is_fused
+from gaitformer.fusion.layers import is_fused
+from gaitformer.fusion.transform import fold, frozen_copy
 from gaitformer.models.model import GaitModel
 
 GRAPH_FRAMES = 512  # in a larger batch, the GPU's work outlasts the launches that a graph saves
@@ -39,8 +40,8 @@ class Embedder:
     def __init__(self, model: GaitModel, dtype: torch.dtype = torch.float32) -> None:
         self.model = fold(model) if is_fused(model) else frozen_copy(model)
         self.device, self.dtype = model.device, dtype
-        if self.model.chunk_elements < model.chunk_elements and dtype.itemsize == 2:
-            self.model.chunk_elements *= 2  # the cache holds twice as many
+        if dtype.itemsize == 2:
+            self.model.cpu_chunk_elements *= 2  # the cache holds twice as many
         self.uses_graphs = is_fused(model) and graphs.has_graphs(self.device)
         self._graphs: OrderedDict[Any, Graph | None] = OrderedDict()
 

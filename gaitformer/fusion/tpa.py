@@ -1,75 +1,30 @@
-"""The pattern of `fuse` for TPA: whether a module is still the TPA that we know, and its fused `forward`."""
+"""TPA's fused `forward`. TAM's blocks take both streams in each product, and form no keys or values.
 
-import warnings
-from collections.abc import Callable
-from typing import Any
+    u_h = W_k,h^T q_h / sqrt(d)        out_h = W_v,h (softmax(u_h x^T) x) + b_v,h
+
+Whatever is linear in the weights alone is done once, for all blocks: the layer norms' weights and biases move
+into the layers after them, 1 / sqrt(d) into the key, and the value's bias into the output's.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor
 
 import gait_kernels
-from gaitformer.fusion.layers import forward_of, has_global_hooks, has_hooks, remembered
-from gaitformer.fusion.tam import run_blocks, run_decoder_blocks, stack_weights
-from gaitformer.models.layers import Bands, Peak, compute_dtype
-from gaitformer.models.temporal.tam import CrossAttention, Stream, TAMBlock
+from gait_kernels.tokens.op import product
+from gait_kernels.tokens.reference import layer_norm
+from gait_kernels.two_streams.reference import Streams
+from gaitformer.fusion.layers import remembered
+from gaitformer.models.layers import compute_dtype
+from gaitformer.models.temporal.tam import TAMBlock
 from gaitformer.models.temporal.tpa import TPA
-
-FORWARD, _ADD_POSITIONS = TPA.forward, TPA.add_positions
-_NORM, _LINEAR, _ATTEND = nn.LayerNorm.forward, nn.Linear.forward, CrossAttention.attend
-# What each module of a block computes, in the order of `modules()`
-_STREAM = [Stream.forward, _NORM, CrossAttention.forward, *[_LINEAR] * 4, _NORM]
-_STREAM += [nn.Sequential.forward, _LINEAR, nn.GELU.forward, _LINEAR]
-_BLOCK = [TAMBlock.forward, *_STREAM, *_STREAM, _LINEAR]
-
-edited_sources: dict[type, bool] = {}  # for each class that has been compared with its fused form
 
 
 def forward(
     tpa: TPA, features: Tensor, frame_numbers: Tensor | None = None, lengths: Tensor | None = None
 ) -> Tensor:
-    if reason := remembered(tpa, (), lambda: obstacle(tpa)):
-        if not torch.compiler.is_compiling():
-            warnings.warn(f"TPA runs unfused, since {reason}.", stacklevel=1)
-        return FORWARD(tpa, features, frame_numbers, lengths)
-    return _fused(tpa, features, frame_numbers, lengths)
-
-
-def obstacle(tpa: Any) -> str | None:
-    """Why the fused form would not compute what `tpa` does. AFPE is called as it is, so it may be edited."""
-    if edited_sources.get(TPA) or (type(tpa).forward, type(tpa).add_positions) != (FORWARD, _ADD_POSITIONS):
-        return "its code was edited"
-    for index, block in enumerate(tpa.blocks):
-        layers = list(block.modules())
-        if any(has_hooks(layer) for layer in layers) or has_global_hooks():
-            return f"block {index} has hooks"
-        known = [forward_of(layer) for layer in layers] == (_BLOCK if tpa.decompose else _STREAM)
-        if not (known and all(_is_usual(layer, tpa) for layer in layers)):
-            return f"block {index} was edited"
-    shapes = [[x.shape for x in block.parameters()] for block in tpa.blocks]
-    return None if shapes and all(x == shapes[0] for x in shapes) else "its blocks differ in size"
-
-
-def _is_usual(layer: Any, tpa: TPA) -> bool:
-    if isinstance(layer, nn.LayerNorm):
-        return layer.eps == 1e-5 and layer.bias is not None and len(layer.normalized_shape) == 1
-    if isinstance(layer, CrossAttention):
-        return type(layer).attend is _ATTEND and "attend" not in layer.__dict__
-    if isinstance(layer, TAMBlock):
-        first, second = (
-            [x.shape for x in s.parameters()] for s in (layer.full_stream, layer.seasonal_stream)
-        )
-        return first == second and layer.lateral.bias is not None
-    if isinstance(layer, Stream):
-        x: Any = layer
-        biased = x.attention.query, x.attention.value, x.attention.out, x.ffn[0], x.ffn[2]
-        square = all(y.weight.shape == (tpa.channels,) * 2 for y in (*biased[:3], x.attention.key))
-        usual = x.attention.heads == tpa.heads and x.ffn[1].approximate == "none"
-        return square and usual and x.attention.key.bias is None and all(y.bias is not None for y in biased)
-    return True
-
-
-def _fused(tpa: TPA, features: Tensor, frame_numbers: Tensor | None, lengths: Tensor | None) -> Tensor:
     def derive() -> Any:
         table = tpa.table()
         with torch.autocast(table.device.type, enabled=False):
@@ -89,48 +44,117 @@ def _fused(tpa: TPA, features: Tensor, frame_numbers: Tensor | None, lengths: Te
     return x.view(*features.shape[:2], *tpa.x_token.shape)
 
 
-def check_sources(module: nn.Module) -> None:
-    """Notice an edit to the source of TPA or of the pooling: once, compare each with its fused form."""
-    for kind, compare in ((TPA, _tpa_differs), (Bands, _bands_differ), (Peak, _peak_differs)):
-        if isinstance(module, kind) and kind not in edited_sources:
-            with (
-                _disable_current_modes(),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                torch.device("cpu"),
-                gait_kernels.without_triton(),
-                torch.random.fork_rng(devices=[]),
-            ):
-                edited_sources[kind] = compare()
+class BlockWeights(NamedTuple):
+    """One block's weights. Axis 0 is the stream, full then seasonal; for key and value, stream and head.
+
+    A decoder's block has one stream, and no Lateral.
+    """
+
+    out_bias: Tensor
+    up_bias: Tensor
+    down_bias: Tensor
+    query: Tensor
+    query_bias: Tensor
+    key: Tensor  # [2 H, d, C]
+    value: Tensor
+    out: Tensor
+    up: Tensor
+    down: Tensor
+    lateral: Any = None  # of the block, not of a stream
+    lateral_bias: Any = None
 
 
-def _tpa_differs() -> bool:
-    features = torch.randn(2, 2, 6, 4, dtype=torch.float64)
-    timing = torch.arange(12).view(2, 6), torch.tensor([6, 4])
-    for decompose, position in ((True, "afpe"), (False, "sinusoidal")):
-        tpa = TPA(4, heads=2, blocks=2, tokens=2, period=3, position=position, decompose=decompose).double()
-        if obstacle(tpa) or _differ(
-            lambda x, y=tpa: FORWARD(y, x, *timing), lambda x, y=tpa: _fused(y, x, *timing), features
-        ):
-            return True
-    return False
+def stack_weights(blocks: Iterable[Any], heads: int, dtype: torch.dtype) -> list[BlockWeights]:
+    """From TAMBlocks or a decoder's Streams, to compute in `dtype`. Gradients flow back to them."""
+    blocks = list(blocks)
+    streams, laterals = blocks, []
+    if isinstance(blocks[0], TAMBlock):
+        streams = [stream for block in blocks for stream in (block.full_stream, block.seasonal_stream)]
+        laterals = [torch.cat([getattr(b.lateral, name) for b in blocks]) for name in ("weight", "bias")]
+    wide = torch.promote_types(dtype, torch.float32)
 
+    def stack(layer: Callable[[Any], Any], name: str) -> Tensor:
+        return torch.stack([getattr(layer(stream), name) for stream in streams]).to(wide)
 
-def _bands_differ() -> bool:
-    maps = torch.randn(1, 2, 3, 4, 5, dtype=torch.float64)
-    return _differ(Bands([2, 1]), lambda x: gait_kernels.pool_bands(x[0], 2, [2, 1]), maps)
+    def after_norm(layer: Callable[[Any], Any], norm: Callable[[Any], Any]) -> tuple[Tensor, Tensor]:
+        weight = stack(layer, "weight")
+        return weight * stack(norm, "weight")[:, None], _apply(
+            weight, stack(layer, "bias"), stack(norm, "bias")
+        )
 
-
-def _peak_differs() -> bool:
-    return _differ(
-        Peak(), lambda x: x.amax(dim=1, keepdim=True), torch.randn(1, 2, 3, 4, 5, dtype=torch.float64)
+    query, query_bias = after_norm(lambda s: s.attention.query, lambda s: s.attention_norm)
+    up, up_bias = after_norm(lambda s: s.ffn[0], lambda s: s.ffn_norm)
+    out = stack(lambda s: s.attention.out, "weight")
+    out_bias = _apply(
+        out, stack(lambda s: s.attention.out, "bias"), stack(lambda s: s.attention.value, "bias")
     )
-
-
-def _differ(plain: Callable[..., Tensor], fused: Callable[..., Tensor], x: Tensor) -> bool:
-    """In their outputs, or in the gradient of their input."""
-    outputs = [function(x.requires_grad_()) for function in (plain, fused)]
-    first, second = (
-        torch.cat([y.flatten(), torch.autograd.grad(y.sin().sum(), x)[0].flatten()]) for y in outputs
+    width = out.shape[2] // heads
+    stacked = (
+        query,
+        query_bias[:, :, None],
+        stack(lambda s: s.attention.key, "weight").view(-1, width, out.shape[2]) * width**-0.5,
+        stack(lambda s: s.attention.value, "weight").view(-1, width, out.shape[2]),
+        out,
+        up,
+        stack(lambda s: s.ffn[2], "weight"),
+        *laterals[:1],
     )
-    return first.shape != second.shape or not torch.allclose(first, second, rtol=1e-9, atol=1e-12)
+    biases = out_bias, up_bias, stack(lambda s: s.ffn[2], "bias")  # the kernels add these in fp32
+    by_block = [
+        tensor.chunk(len(blocks)) for tensor in (*biases, *(x.to(dtype) for x in stacked), *laterals[1:])
+    ]
+    return [BlockWeights(*tensors) for tensors in zip(*by_block, strict=True)]
+
+
+def _apply(weight: Tensor, bias: Tensor, vector: Tensor) -> Tensor:
+    return torch.baddbmm(bias[:, :, None], weight, vector[:, :, None]).squeeze(2)
+
+
+def run_blocks(blocks: list[BlockWeights], first: Tensor, streams: Streams) -> Tensor:
+    """Eq. 5 for every block. The learned tokens x and h, stacked as [2, K, C] -> the last x, [N P K, C]."""
+    clips, parts, *size = streams.trend.shape
+    trend, shape = streams.trend.flatten(0, 2), (2, len(blocks[0].key) // 2, clips, parts, *size)
+    tokens, normed = first[:, None].expand(-1, clips * parts, -1, -1).flatten(1, 2), None
+    for w in blocks:
+        if normed is None:  # every clip's part starts with the same tokens, so they are projected once
+            queries = _queries(w, layer_norm(first, w.query.dtype)) @ w.key
+            mixed = streams.attend(queries.view(*shape[:2], 1, 1, *size).expand(shape))
+        else:
+            mixed = streams.attend(_queries(w, normed), w.key)
+        tokens, update = _after_attention(w, tokens, mixed)
+        tokens, normed = gait_kernels.merge_streams(
+            update, w.down_bias, tokens, trend, w.lateral, w.lateral_bias
+        )
+    return tokens[0]
+
+
+def run_decoder_blocks(
+    blocks: list[BlockWeights], first: Tensor, frames: Tensor, lengths: Tensor | None
+) -> Tensor:
+    """The learned tokens [K, C] and frames [N, P, T, C] -> [N P K, C]."""
+    tokens = first.expand(*frames.shape[:2], -1, -1).flatten(0, 2)[None]
+    normed = layer_norm(tokens, blocks[0].query.dtype)
+    for w in blocks:
+        queries = (
+            product(_queries(w, normed), w.key).unflatten(1, (*frames.shape[:2], len(first))).movedim(0, 2)
+        )
+        mixed = gait_kernels.cross_attend(frames, queries.flatten(2, 3), lengths)  # [N, P, H K, C]
+        tokens, update = _after_attention(w, tokens, mixed.view(queries.shape).movedim(2, 0))
+        tokens, normed = gait_kernels.add_norm(update, w.down_bias, tokens)
+    return tokens[0]
+
+
+# Queries and values are held transposed, so that splitting and joining the heads copies nothing.
+
+
+def _queries(w: BlockWeights, normed: Tensor) -> Tensor:
+    """S streams' tokens after their layer norm, [S, M, C] -> each head's queries, [S H, M, d]."""
+    return product(w.query, normed.mT, w.query_bias).view(*w.key.shape[:2], normed.shape[1]).mT
+
+
+def _after_attention(w: BlockWeights, tokens: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
+    """From each head's mix of frames: the tokens after attention, and the FFN's output without its bias."""
+    streams, count, channels = tokens.shape
+    values = product(w.value, mixed.reshape(len(w.value), count, channels).mT).view(streams, channels, count)
+    tokens, normed = gait_kernels.add_norm(product(values.mT, w.out.mT), w.out_bias, tokens)
+    return tokens, gait_kernels.bias_gelu(normed @ w.up.mT, w.up_bias) @ w.down.mT

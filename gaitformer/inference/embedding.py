@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gait_kernels import uses_triton, without_triton
+from gait_kernels import uses_triton
 from gaitformer import distributed
 from gaitformer.data.sampling import Clips, Sampling, model_input, stack_clips
 from gaitformer.data.sequence import Sequence
@@ -17,8 +17,9 @@ from gaitformer.devices import DTYPES, cpu_has_bf16, full_precision
 from gaitformer.errors import InputError
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close
 from gaitformer.fusion.embedder import Embedder
+from gaitformer.fusion.layers import is_fused
 from gaitformer.fusion.report import count_winograd, describe_path, has_fused_operations
-from gaitformer.fusion.transform import frozen_copy, is_fused
+from gaitformer.fusion.transform import plain_copy
 from gaitformer.inference.int8 import Int8Embedder
 from gaitformer.models.model import GaitModel
 
@@ -58,7 +59,7 @@ def _cpu_batch(model: GaitModel) -> int:
 class BatchEmbedder:
     """Embeds lists of sequences with one model, sampling and precision.
 
-    With Triton kernels or in less than fp32, the first batch is checked against PyTorch's operations in fp32.
+    With Triton kernels or in less than fp32, the first batch is checked against the plain model in fp32.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class BatchEmbedder:
         self._on_gpu = model.device.type == "cuda"
         self._batch_size = batch_size or (64 if self._on_gpu else _cpu_batch(model))
         self._unchecked = (is_fused(model) and uses_triton(model.device)) or precision != "fp32"
-        self._exact = frozen_copy(model) if precision == "int8" else self.embedder.model
+        self._exact = plain_copy(model) if precision == "int8" else self.embedder.model
 
     @cached_property
     def path(self) -> str:
@@ -133,8 +134,7 @@ class BatchEmbedder:
         return embeddings
 
     def _check(self, clips: Clips, got: Tensor) -> None:
-        with without_triton():
-            expected = _embed(Embedder(self._exact), clips)
+        expected = _embed(Embedder(plain_copy(self._exact)), clips)
         if expected.isfinite().all():
             what, advice = f"in {self.precision}, this model's embedding", "Run with --precision fp32"
             if self.precision == "fp32":

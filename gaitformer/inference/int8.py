@@ -17,7 +17,7 @@ from gaitformer.devices import cpu_has_bf16, full_precision
 from gaitformer.errors import InputError
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close, relative_error
 from gaitformer.fusion.embedder import Embedder
-from gaitformer.fusion.layers import remembered
+from gaitformer.fusion.layers import memory, remembered
 from gaitformer.fusion.transform import fuse, plain_copy
 from gaitformer.models.layers import compute_dtype
 from gaitformer.models.model import GaitModel
@@ -64,9 +64,10 @@ class Int8Embedder(Embedder):
             )
         copy, clips = plain_copy(model), sample_clips()
         grids, expected = _calibrate(copy, clips)
+        fuse(copy)
         for layer, grid in grids.items():
-            layer.__dict__.update(int8_grid=grid, _conv_forward=partial(_convolve_alone, layer))
-        super().__init__(fuse(copy), torch.bfloat16 if cpu_has_bf16() else torch.float32)
+            memory(layer).grid, vars(layer)["_conv_forward"] = grid, partial(_convolve_alone, layer)
+        super().__init__(copy, torch.bfloat16 if cpu_has_bf16() else torch.float32)
         self.model.head.forward = partial(_in_fp32, self.model.head.forward)
         self.layers, self.limit = len(grids), error_limit(expected)
         self._correction = torch.zeros(())
@@ -135,5 +136,5 @@ def _convolve_alone(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | Non
     if not _own(layer, weight, bias):
         return type(layer)._conv_forward(layer, maps, weight, bias)
     conv, dtype = Conv(weight, bias, layer.stride, layer.padding, layer.dilation), compute_dtype(weight)
-    output = remembered(layer, (dtype,), lambda: Int8(conv, layer.int8_grid, dtype))(maps)
+    output = remembered(layer, (dtype,), lambda: Int8(conv, memory(layer).grid, dtype))(maps)
     return output if maps.stride(1) == 1 else output.contiguous()

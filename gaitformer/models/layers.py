@@ -144,10 +144,17 @@ class PlainStage(nn.Module):
             channels, size, stride = width, 3, 1
 
     def forward(self, maps: Tensor) -> Tensor:
-        check_bands("local_bands", [self.bands], maps.shape[2])
-        maps = to_maps(to_pixels(maps).unflatten(1, (self.bands, -1)).flatten(0, 1))  # channels-last: no copy
+        maps = self.cut(maps)
         for conv in self.convs:
             maps = self.activation(conv(maps))
+        return self.join(maps)
+
+    def cut(self, maps: Tensor) -> Tensor:
+        """Make each band a frame of its own. Channels-last maps are not copied."""
+        check_bands("local_bands", [self.bands], maps.shape[2])
+        return to_maps(to_pixels(maps).unflatten(1, (self.bands, -1)).flatten(0, 1))
+
+    def join(self, maps: Tensor) -> Tensor:
         return to_maps(to_pixels(maps).unflatten(0, (-1, self.bands)).flatten(1, 2))
 
 

@@ -34,9 +34,10 @@ class GaitModel(nn.Module):
         token_shape: (P, K, C), what the head gets of a clip.
         embedding_shape: (P * K, D), for K tokens a part.
         chunk_elements: In inference, the most elements that a chunk's largest tensor has.
+        cpu_chunk_elements: A further limit on a CPU, to keep the chunks in its cache.
     """
 
-    chunk_elements = 2**28
+    chunk_elements = cpu_chunk_elements = 2**28
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -97,20 +98,26 @@ class GaitModel(nn.Module):
         if self.config.motion_gap and frames.ndim == 4:  # before the chunks, which would part the pairs
             frames = with_partners(frames, frame_numbers, self.config.motion_gap, lengths)
         clips = Steps(frames, frame_numbers, lengths)
-        most = self.chunk_elements // self.largest_map
+        most = self._chunk_limit(frames) // self.largest_map
         if not _in_chunks(self.backbone, frames.shape[0] * frames.shape[1], most):
-            return self._pooled(self._maps(clips))
+            return self._features(*clips)
         if frames.shape[1] <= most or self.reach is None:
-            return chunks.join([self._pooled(self._maps(group)) for group in chunks.groups(clips, most)])
+            return chunks.join([self._features(*group) for group in chunks.groups(clips, most)])
         return chunks.join([self._encode_long(clip, most) for clip in chunks.singly(clips)])
 
     def aggregate(self, steps: Steps) -> Tensor:
         """Features [N, P, T, C] -> tokens [N, P, K, C]."""
         temporal, timing = self.temporal, _timing(steps, self._temporal_takes)
-        most = self.chunk_elements
+        most = self._chunk_limit(steps.values)
         if getattr(temporal, "takes_parts_alone", False) and _in_chunks(temporal, steps.values.numel(), most):
             return chunks.over_parts(lambda x: temporal(x, **timing), steps.values, most)
         return temporal(steps.values, **timing)
+
+    def _chunk_limit(self, x: Tensor) -> int:
+        return min(self.chunk_elements, self.cpu_chunk_elements) if x.is_cpu else self.chunk_elements
+
+    def _features(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None) -> Steps:
+        return self._pooled(self._maps(Steps(frames, frame_numbers, lengths)))
 
     def _maps(self, clips: Steps, kept: slice | None = None) -> Steps:
         """The backbone's output. It may be a list of maps, for the backbone's own pooling to join."""
@@ -139,7 +146,7 @@ class GaitModel(nn.Module):
 
     def _max_first(self) -> bool:
         temporal = getattr(self, getattr(self, "_temporal", ""), None)  # the first dry run comes before it
-        return getattr(self.backbone, "max_before_bands", False) and type(temporal) is Maximum
+        return getattr(self.backbone, "max_before_bands", False) and temporal.__class__ is Maximum
 
     def _checked(self, frames: Tensor, frame_numbers: Tensor | None, lengths: Tensor | None) -> Steps:
         pair = (2,) if self.config.motion_gap and frames.ndim == 5 else ()

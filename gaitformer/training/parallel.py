@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gait_kernels.batch_norm.reference import BatchNorm
 from gaitformer import distributed
-from gaitformer.fusion.chain import is_usual_norm
+from gaitformer.fusion.matching import is_usual_norm
 from gaitformer.models.model import GaitModel
 
 

@@ -20,8 +20,7 @@ from gaitformer import distributed
 from gaitformer.errors import CannotCapture, Disagreement
 from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import check_close
-from gaitformer.fusion.layers import has_global_hooks, has_hooks
-from gaitformer.fusion.transform import is_fused
+from gaitformer.fusion.layers import has_global_hooks, has_hooks, is_fused
 from gaitformer.training.step import Batch, Stepper
 
 # Of what a step changes in a tensor. Deterministic steps agree exactly; in others, atomics add in any order.

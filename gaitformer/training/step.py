@@ -10,8 +10,7 @@ from gait_kernels import uses_triton
 from gaitformer import distributed
 from gaitformer.config.schema import Config, OptimizerConfig
 from gaitformer.devices import autocast
-from gaitformer.fusion.layers import restoring
-from gaitformer.fusion.transform import is_fused
+from gaitformer.fusion.layers import is_fused, restoring
 from gaitformer.models.model import GaitModel
 from gaitformer.profiling import stage
 from gaitformer.training import parallel

@@ -1,5 +1,6 @@
 """A convolution for inference, with the batch norm after it folded into its weights. It has no gradient."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -32,11 +33,12 @@ class FoldedLayer(NamedTuple):
             return self.on_cpu(maps, slope)
         return activate_(self.conv.apply(maps), slope)
 
-    def activate(self, maps: Tensor, slope: float, pool: bool) -> Tensor:
-        """The convolution and the norm, LeakyReLU(slope), and a 2x2 max pool if `pool`."""
+    def activate(self, maps: Tensor, slope: float, pool: int) -> Tensor:
+        """The convolution and the norm, LeakyReLU(slope), and a max pool whose window has the side `pool`."""
         is_first = stem.is_stem(maps, self.conv) and uses_triton(maps.device, products=True)
         in_triton = _stem_in_triton if is_first else _activate_in_triton
-        return dispatch(in_triton, _activate, maps, self, slope, pool)
+        maps = dispatch(in_triton, _activate, maps, self, slope, pool == 2)
+        return max_pool(maps, 3) if pool == 3 else maps
 
     def add_activate(self, maps: Tensor, shortcut: Tensor, slope: float) -> Tensor:
         """The convolution and the norm, plus a shortcut of their output's shape, and LeakyReLU(slope)."""
@@ -46,11 +48,19 @@ class FoldedLayer(NamedTuple):
         """The convolution, the norm, LeakyReLU and horizontal pooling: [N T, C, H, W] -> [N, P, T, C']."""
         return dispatch(_bands_in_triton, _bands, maps, self, slope, steps, bands)
 
-    def onto(self, grid: Grid, maps: Tensor, pool: bool) -> Tensor:
+    def onto(self, grid: Grid, maps: Tensor, pool: int) -> Tensor:
         """From one int8 layer to the next: `activate`'s result as uint8, for a `grid` that `saturates`."""
         assert isinstance(self.on_cpu, Int8)
         levels = self.on_cpu.onto(grid, maps)
-        return _halve(levels) if pool else levels
+        return _halve(levels) if pool == 2 else levels
+
+
+def folding_pays_off(conv: Conv, maps: Tensor) -> bool:
+    """Whether folding a norm for one call on a CPU saves more passes over maps than it spends on weights."""
+    return (
+        packed.is_eager_cpu(maps)
+        and math.prod(conv.output_shape(maps.shape)) >= 2**18 + 4 * conv.weight.numel()
+    )
 
 
 @torch.no_grad()

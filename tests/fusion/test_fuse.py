@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from bench import launches
 from gaitformer import TPA, build_model, explain, fold, fuse
-from gaitformer.fusion import tpa as tpa_pattern
 from gaitformer.models.layers import Bands
 from gaitformer.models.temporal.tam import Stream
 from tests.helpers import relative_error, tiny_config
@@ -136,7 +135,6 @@ def test_an_edit_to_tpa_s_code_takes_effect_and_is_reported(monkeypatch, at_impo
     def edited(self, tokens, frames, lengths):
         return tokens + 0.5 * self.attention(self.attention_norm(tokens), frames, lengths)
 
-    monkeypatch.setattr(tpa_pattern, "edited_sources", {})
     if at_import:  # as if the source file had said so
         monkeypatch.setattr(Stream.forward, "__code__", edited.__code__)
     else:
@@ -147,7 +145,6 @@ def test_an_edit_to_tpa_s_code_takes_effect_and_is_reported(monkeypatch, at_impo
 
 
 def test_an_edit_to_the_pooling_s_code_takes_effect(monkeypatch):
-    monkeypatch.setattr(tpa_pattern, "edited_sources", {})
     monkeypatch.setattr(Bands.forward, "__code__", (lambda _, x: x.mean(dim=(3, 4))[:, None]).__code__)
     assert fuse(Bands([2]))(torch.rand(1, 3, 4, 2, 2)).shape == (1, 1, 3, 4)
 

@@ -10,9 +10,8 @@ from gait_kernels import Fork
 from gaitformer import build_model, explain, fuse
 from gaitformer.devices import DTYPES
 from gaitformer.errors import Disagreement
-from gaitformer.fusion import tpa as tpa_pattern
 from gaitformer.fusion.agreement import check_paths_agree
-from gaitformer.fusion.report import chains_run
+from gaitformer.fusion.report import operations_run
 from gaitformer.models.backbones.gaitbase import Block
 from gaitformer.models.layers import Peak
 from tests.fusion.test_fuse import assert_same, results
@@ -30,7 +29,7 @@ def test_forks_and_the_maximum_in_triton_give_the_plain_gradients(name, interpre
     plain, frames = small(name).to(triton_device), FRAMES[:, [0, 1, 1]].to(triton_device)  # with ties in time
     fused = fuse(deepcopy(plain))
     torch.testing.assert_close(results(fused, frames), results(plain, frames), rtol=1e-3, atol=1e-4)
-    assert sum(isinstance(chain.next_conv, Fork) for chain in chains_run(fused, frames)) >= 2
+    assert sum(isinstance(chain.next_conv, Fork) for chain in operations_run(fused, frames)) >= 2
     assert "shortcut + maximum over time" in explain(fused, frames).replace(" + ReLU", "")
 
 
@@ -61,7 +60,6 @@ def test_a_block_of_the_user_s_sees_the_whole_gradient_of_its_input(triton_devic
 
 
 def test_an_edit_to_the_maximum_s_code_takes_effect(monkeypatch):
-    monkeypatch.setattr(tpa_pattern, "edited_sources", {})
     monkeypatch.setattr(
         Peak.forward, "__code__", (lambda _, x, lengths: x.mean(dim=1, keepdim=True)).__code__
     )

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from gaitformer.config.files import dump_config
-from gaitformer.fusion.tam import run_blocks
+from gaitformer.fusion.tpa import run_blocks
 from gaitformer.models import chunks
 from gaitformer.models.backbones import gaitgl
 from gaitformer.models.complexity import count_model

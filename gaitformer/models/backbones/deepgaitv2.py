@@ -19,7 +19,7 @@ class DeepGaitV2:
     backbone, temporal, head = "deepgaitv2", "max", "gaitbase"
 
 
-def _over_clips(conv: nn.Module, maps: Tensor, frames: int, lengths: Tensor | None) -> Tensor:
+def over_clips(conv: nn.Module, maps: Tensor, frames: int, lengths: Tensor | None) -> Tensor:
     """A 3D convolution of maps [N T, C, H, W], with zeros for padding. Channels-last maps are not copied."""
     clips = maps.unflatten(0, (-1, frames)).transpose(1, 2)
     return conv(fill_padding(clips, lengths)).transpose(1, 2).flatten(0, 1)
@@ -35,8 +35,8 @@ class Block3D(Block):
 
     def forward(self, maps: Tensor, frames: int = 1, lengths: Tensor | None = None) -> Tensor:
         conv1, norm1, relu, conv2, norm2 = self.branch
-        y = relu(norm1(_over_clips(conv1, maps, frames, lengths)))
-        return F.relu(norm2(_over_clips(conv2, y, frames, lengths)) + self.shortcut(maps), inplace=True)
+        y = relu(norm1(over_clips(conv1, maps, frames, lengths)))
+        return F.relu(norm2(over_clips(conv2, y, frames, lengths)) + self.shortcut(maps), inplace=True)
 
 
 class BlockP3D(Block):
@@ -51,7 +51,7 @@ class BlockP3D(Block):
     def forward(self, maps: Tensor, frames: int = 1, lengths: Tensor | None = None) -> Tensor:
         conv1, norm1, relu, conv2, norm2 = self.branch
         y = relu(norm1(conv1(maps)))
-        y = F.relu(self.time_norm(_over_clips(self.time_conv, y, frames, lengths)) + y, inplace=True)
+        y = F.relu(self.time_norm(over_clips(self.time_conv, y, frames, lengths)) + y, inplace=True)
         return F.relu(norm2(conv2(y)) + self.shortcut(maps), inplace=True)
 
 

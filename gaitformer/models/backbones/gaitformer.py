@@ -56,10 +56,13 @@ class FrameEncoder(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """Consecutive frames [N, T, 64, 44], or pairs [N, T, 2, 64, 44] -> [N, T, C, H, W]."""
+        return self.stages(self.as_maps(frames)).unflatten(0, frames.shape[:2])
+
+    def as_maps(self, frames: Tensor) -> Tensor:
+        """Return the first convolution's input, channels-last: [N T, 1 or 2, 64, 44]."""
         if not self.motion_gap:
-            return self.stages(as_maps(frames)).unflatten(0, frames.shape[:2])
+            return as_maps(frames)
         if frames.ndim == 4:
             numbers = torch.arange(frames.shape[1], device=frames.device).expand(frames.shape[:2])
             frames = with_partners(frames, numbers, self.motion_gap)
-        pairs = frames.flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return self.stages(pairs).unflatten(0, frames.shape[:2])
+        return frames.flatten(0, 1).contiguous(memory_format=torch.channels_last)
