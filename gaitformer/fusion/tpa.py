@@ -6,7 +6,7 @@ Whatever is linear in the weights alone is done once, for all blocks: the layer 
 into the layers after them, 1 / sqrt(d) into the key, and the value's bias into the output's.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -73,33 +73,25 @@ def stack_weights(blocks: Iterable[Any], heads: int, dtype: torch.dtype) -> list
         laterals = [torch.cat([getattr(b.lateral, name) for b in blocks]) for name in ("weight", "bias")]
     wide = torch.promote_types(dtype, torch.float32)
 
-    def stack(layer: Callable[[Any], Any], name: str) -> Tensor:
-        return torch.stack([getattr(layer(stream), name) for stream in streams]).to(wide)
+    def stack(path: str) -> Tensor:
+        *children, name = path.split(".")
+        layers = streams
+        for child in children:
+            layers = [layer._modules[child] for layer in layers]  # five times as quick as getattr
+        return torch.stack([getattr(layer, name) for layer in layers]).to(wide)
 
-    def after_norm(layer: Callable[[Any], Any], norm: Callable[[Any], Any]) -> tuple[Tensor, Tensor]:
-        weight = stack(layer, "weight")
-        return weight * stack(norm, "weight")[:, None], _apply(
-            weight, stack(layer, "bias"), stack(norm, "bias")
-        )
+    def after_norm(layer: str, norm: str) -> tuple[Tensor, Tensor]:
+        weight = stack(f"{layer}.weight")
+        return weight * stack(f"{norm}.weight")[:, None], _apply(weight, stack(f"{layer}.bias"), stack(f"{norm}.bias"))
 
-    query, query_bias = after_norm(lambda s: s.attention.query, lambda s: s.attention_norm)
-    up, up_bias = after_norm(lambda s: s.ffn[0], lambda s: s.ffn_norm)
-    out = stack(lambda s: s.attention.out, "weight")
-    out_bias = _apply(
-        out, stack(lambda s: s.attention.out, "bias"), stack(lambda s: s.attention.value, "bias")
-    )
+    query, query_bias = after_norm("attention.query", "attention_norm")
+    up, up_bias = after_norm("ffn.0", "ffn_norm")
+    out = stack("attention.out.weight")
+    out_bias = _apply(out, stack("attention.out.bias"), stack("attention.value.bias"))
     width = out.shape[2] // heads
-    stacked = (
-        query,
-        query_bias[:, :, None],
-        stack(lambda s: s.attention.key, "weight").view(-1, width, out.shape[2]) * width**-0.5,
-        stack(lambda s: s.attention.value, "weight").view(-1, width, out.shape[2]),
-        out,
-        up,
-        stack(lambda s: s.ffn[2], "weight"),
-        *laterals[:1],
-    )
-    biases = out_bias, up_bias, stack(lambda s: s.ffn[2], "bias")  # the kernels add these in fp32
+    key, value = (stack(f"attention.{x}.weight").view(-1, width, out.shape[2]) for x in ("key", "value"))
+    stacked = query, query_bias[:, :, None], key * width**-0.5, value, out, up, stack("ffn.2.weight"), *laterals[:1]
+    biases = out_bias, up_bias, stack("ffn.2.bias")  # the kernels add these in fp32
     by_block = [
         tensor.chunk(len(blocks)) for tensor in (*biases, *(x.to(dtype) for x in stacked), *laterals[1:])
     ]
@@ -155,6 +147,6 @@ def _queries(w: BlockWeights, normed: Tensor) -> Tensor:
 def _after_attention(w: BlockWeights, tokens: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
     """From each head's mix of frames: the tokens after attention, and the FFN's output without its bias."""
     streams, count, channels = tokens.shape
-    values = product(w.value, mixed.reshape(len(w.value), count, channels).mT).view(streams, channels, count)
+    values = product(w.value, mixed.reshape(w.value.shape[0], count, channels).mT).view(streams, channels, count)
     tokens, normed = gait_kernels.add_norm(product(values.mT, w.out.mT), w.out_bias, tokens)
-    return tokens, gait_kernels.bias_gelu(normed @ w.up.mT, w.up_bias) @ w.down.mT
+    return tokens, gait_kernels.bias_gelu(normed.bmm(w.up.mT), w.up_bias).bmm(w.down.mT)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -83,6 +83,12 @@ def describe_backend(device: torch.device) -> str:
     return "Triton kernels"
 
 
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """Switch autocast off on the device of `like`. Where it is off already, that costs the host nothing."""
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
 def dispatch(
     operator: Callable[..., Result],
     reference: Callable[..., Result],
@@ -95,7 +101,7 @@ def dispatch(
     `products` says that the operator's kernels multiply matrices.
     """
     if not uses_triton(frames.device, products):
-        with torch.autocast(frames.device.type, enabled=False):
+        with without_autocast(frames):
             return reference(frames, *others)
     if frames.dtype not in _TRITON_DTYPES:
         raise TypeError(f"the Triton kernels take float32, float16 or bfloat16, not {frames.dtype}")

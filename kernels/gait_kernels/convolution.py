@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gait_kernels.backend import without_autocast
 from gait_kernels.clips import check_device
 from gait_kernels.launch import refuse_forward_mode
 from gait_kernels.maps import to_maps, to_pixels
@@ -111,13 +112,10 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _CastWeight(torch.autograd.Function):
     @staticmethod
-    def forward(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(weight)
         # Not `copy_`: torch 2.11 compiles a Function whose result was written in place to a gradient of 0.
         return weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -172,7 +170,7 @@ def convolve_pixels(pixels: Tensor, weight: Tensor, geometry: Sequence[int]) -> 
     """[F, ..., C] -> [F, ..., O], for a weight [O, ..., C]. It has no gradient."""
     if narrow.convolves(pixels, weight, geometry):
         return narrow.convolve(pixels, weight)
-    with torch.autocast(pixels.device.type, enabled=False):
+    with without_autocast(pixels):
         maps = torch.convolution(to_maps(pixels), to_maps(weight), None, *convolution_arguments(geometry))
     return to_pixels(maps).contiguous()
 

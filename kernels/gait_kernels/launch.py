@@ -1,6 +1,6 @@
 """The one guard between a registered operator and its kernel: device, strides, dtype and NVTX range."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -27,9 +27,9 @@ def refuse_forward_mode(name: str) -> None:
 def launch(name: str, wrapper: Callable[..., Result], first: Tensor, *others: Any) -> Result:
     """Call a kernel's wrapper with dense tensors, on their own GPU, inside the range `gait_kernels:name`."""
     refuse_forward_mode(name)
-    on_device = torch.cuda.device(first.device) if first.is_cuda else nullcontext()
-    with nvtx_range(name), on_device:
-        return wrapper(*(_prepare(argument) for argument in (first, *others)))
+    elsewhere = first.is_cuda and first.get_device() != torch.cuda.current_device()
+    with nvtx_range(name), torch.cuda.device(first.device) if elsewhere else nullcontext():
+        return wrapper(*_prepare((first, *others)))
 
 
 def nvtx_range(name: str, domain: str = "gait_kernels") -> AbstractContextManager[Any]:
@@ -41,14 +41,13 @@ def nvtx_range(name: str, domain: str = "gait_kernels") -> AbstractContextManage
     return nvtx.annotate(name, domain=domain)
 
 
-def _prepare(argument: Any) -> Any:
-    if isinstance(argument, list):
-        return tuple(map(_prepare, argument))
-    if not isinstance(argument, Tensor):
-        return argument
-    if argument.dtype == torch.bfloat16 and interpreting():
-        argument = argument.float()  # the interpreter computes garbage in bf16, without an error
-    return argument.contiguous()
+def _prepare(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    prepared = []
+    for x in arguments:
+        if isinstance(x, Tensor):  # the interpreter computes garbage in bf16, without an error
+            x = (x.float() if x.dtype == torch.bfloat16 and interpreting() else x).contiguous()
+        prepared.append(_prepare(x) if type(x) is list else x)
+    return tuple(prepared)
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -63,8 +63,8 @@ INTERPRETER_FACTORS = {
 def setting(family: str, like: Tensor) -> Setting:
     """For a kernel of `family` that works on tensors of `like`'s device and dtype."""
     chosen = tuned().get(target(like.device, like.dtype), {}).get(family) or DEFAULTS[family]
-    if like.is_cpu and interpreting():
-        return chosen._replace(tile=chosen.tile * INTERPRETER_FACTORS.get(family, 1))
+    if family in INTERPRETER_FACTORS and like.is_cpu and interpreting():
+        return chosen._replace(tile=chosen.tile * INTERPRETER_FACTORS[family])
     return chosen
 
 

@@ -20,8 +20,9 @@ from triton.language import constexpr
 from triton.language import tensor as Block
 
 from gait_kernels.arcface import reference
+from gait_kernels.backend import without_autocast
 from gait_kernels.settings import setting
-from gait_kernels.tiles import load_tile, load_vector, locate, run, store_tile
+from gait_kernels.tiles import ceil_div, load_tile, load_vector, locate, power_of_two, run, store_tile
 
 _MIN_NORM, _MIN_SINE_SQUARED = constexpr(reference.MIN_NORM), constexpr(reference.MIN_SINE_SQUARED)
 
@@ -122,9 +123,9 @@ def _on_rows(
     vectors: Tensor, d_unit: Tensor | None, factor: Tensor | None, out: Tensor, padded: int
 ) -> Tensor:
     parts, count, width = vectors.shape
-    tile = triton.next_power_of_2(width)
+    tile = power_of_two(width)
     rows = max(1, setting("arcface", vectors).tile // tile)
-    programs = parts * triton.cdiv(padded, rows)
+    programs = parts * ceil_div(padded, rows)
     run(_unit_rows, "arcface", programs, vectors, d_unit, factor, out, count, padded, width, rows, tile)
     return out
 
@@ -145,13 +146,13 @@ def forward(
         _on_rows(vectors, None, None, vectors.new_empty((parts, rows, width), dtype=dtype), rows)
         for vectors, rows in ((features, clips), (classifier, padded))
     )
-    with torch.autocast(features.device.type, enabled=False):
+    with without_autocast(features):
         cosines = directions @ centres.mT
     losses = features.new_empty((parts, clips), dtype=torch.float32)
     slopes = torch.empty_like(cosines)
     tensors = (cosines, slopes, features, classifier, labels, losses)
     numbers = (clips, classifier.shape[1], padded, scale, math.cos(margin), math.sin(margin), smoothing)
-    tiles = (width, triton.next_power_of_2(width), setting("arcface", features).tile)
+    tiles = (width, power_of_two(width), setting("arcface", features).tile)
     run(_arcface, "arcface", parts * clips, *tensors, *numbers, *tiles)
     return losses.mean(), slopes, directions, centres
 
@@ -166,7 +167,7 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     factor = grad * (scale / max(1, features.shape[:2].numel()))
-    with torch.autocast(features.device.type, enabled=False):
+    with without_autocast(features):
         d_features = _on_rows(
             features, slopes @ centres, factor, torch.empty_like(features), features.shape[1]
         )

@@ -10,6 +10,7 @@ from gait_kernels.arcface import reference
 from gait_kernels.backend import dispatch
 from gait_kernels.clips import check_device
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator
 
 
 def arcface_loss(
@@ -61,7 +62,7 @@ def _products(classifier: Tensor, half: bool) -> tuple[torch.dtype, int]:
     return torch.float16 if half else torch.float32, (classifier.shape[1] + 15) // 16 * 16
 
 
-@torch.library.custom_op("gait_kernels::arcface", mutates_args=())
+@operator("arcface")
 def forward(
     features: Tensor,
     classifier: Tensor,
@@ -78,7 +79,7 @@ def forward(
     return launch("arcface", kernel.forward, features, classifier, labels, *settings)
 
 
-@torch.library.custom_op("gait_kernels::arcface_backward", mutates_args=())
+@operator("arcface_backward")
 def backward(
     grad: Tensor,
     features: Tensor,

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gait_kernels.operators import refuse_second_derivative
+
 _CHUNK_ELEMENTS = 2**24  # of the backward's temporaries
 MIN_NORM, MIN_SINE_SQUARED = 1e-12, 1e-7
 
@@ -49,8 +51,8 @@ class _Summaries(torch.autograd.Function):
         return own.squeeze(2), total, (peak + mass.log()).squeeze(2)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_own: Tensor, d_total: Tensor, d_others: Tensor) -> Any:
+        refuse_second_derivative("ArcFace")
         directions, classifier, inverse_norms, places, weights, factors = ctx.saved_tensors
         d_directions, d_classifier = directions.new_empty(directions.shape), torch.empty_like(classifier)
         d_own, d_total, factors = d_own[..., None], d_total[..., None], factors * d_others[..., None]

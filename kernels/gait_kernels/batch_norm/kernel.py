@@ -22,7 +22,7 @@ from gait_kernels.batch_norm import rows as _rows
 from gait_kernels.batch_norm.reference import over_processes
 from gait_kernels.max_pool.kernel import Tiling, load_sign, load_window, locate_cells, pixel_at, store_window
 from gait_kernels.max_pool.reference import empty_picks
-from gait_kernels.tiles import load_rows, load_tile, load_vector, locate, run, store_vector
+from gait_kernels.tiles import ceil_div, load_rows, load_tile, load_vector, locate, run, store_vector
 
 TILES_PER_SUM = 16
 
@@ -189,7 +189,5 @@ def moments(pixels: Tensor, weight: Tensor, pool: int) -> tuple[Tensor, Tensor, 
 def coefficients(moments: Tensor, weight: Tensor, bias: Tensor, eps: float, synchronized: bool) -> Tensor:
     moments, channels = over_processes(moments, synchronized), len(weight)
     out = moments.new_empty((6, channels), dtype=torch.float32)
-    run(
-        _finish_moments, "moments", triton.cdiv(channels, 256), moments, weight, bias, out, eps, channels, 256
-    )
+    run(_finish_moments, "moments", ceil_div(channels, 256), moments, weight, bias, out, eps, channels, 256)
     return out

@@ -15,6 +15,7 @@ from gait_kernels.batch_norm.rows import MEAN, UNBIASED_VARIANCE
 from gait_kernels.launch import launch
 from gait_kernels.maps import to_pixels
 from gait_kernels.max_pool.reference import empty_picks
+from gait_kernels.operators import operator
 
 
 class Normalization(NamedTuple):
@@ -61,7 +62,7 @@ def norm_gradients(ctx: Any, sums: Tensor, first: int = 1) -> tuple[Tensor | Non
     return None, weight, bias, None
 
 
-@torch.library.custom_op("gait_kernels::batch_moments", mutates_args=())
+@operator("batch_moments")
 def moments(pixels: Tensor, weight: Tensor, pool: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's count, sum and sum of squares as fp64 [3, C]; and what a pool after the norm picks."""
     from gait_kernels.batch_norm import kernel
@@ -70,7 +71,7 @@ def moments(pixels: Tensor, weight: Tensor, pool: int) -> tuple[Tensor, Tensor, 
     return totals, picked.to(pixels.dtype), places
 
 
-@torch.library.custom_op("gait_kernels::batch_coefficients", mutates_args=())
+@operator("batch_coefficients")
 def batch_coefficients(
     totals: Tensor, weight: Tensor, bias: Tensor, eps: float, synchronized: bool
 ) -> Tensor:

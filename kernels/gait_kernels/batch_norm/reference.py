@@ -14,6 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gait_kernels.operators import refuse_second_derivative
+
 _FRAMES_PER_SUM = 256
 
 
@@ -163,8 +165,13 @@ class _Normalize(torch.autograd.Function):
         return normalized(maps, weight, bias, statistics)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        maps, weight = ctx.saved_tensors
-        d_maps, factor, d_vectors = norm_backward(grad, maps, maps, weight, ctx.statistics)
+        (maps, weight), statistics = ctx.saved_tensors, ctx.statistics
+        if torch.is_grad_enabled() and not statistics.shared:  # PyTorch's own has a second derivative
+            mean, variance = (x.to(weight.dtype) for x in statistics[:2])
+            vectors = weight, mean, variance, mean, (variance + statistics.eps).rsqrt()
+            options = bool(statistics.values.isfinite().all()), statistics.eps, [True] * 3
+            return *torch.ops.aten.native_batch_norm_backward(grad, maps, *vectors, *options), None
+        refuse_second_derivative("a synchronised batch norm")
+        d_maps, factor, d_vectors = norm_backward(grad, maps, maps, weight, statistics)
         return d_maps.addcmul_(grad, factor), *d_vectors, None

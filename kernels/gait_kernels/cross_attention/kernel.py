@@ -26,7 +26,7 @@ from triton.language import tensor as Block
 from gait_kernels.clips import STEP_TILE
 from gait_kernels.launch import dot_precision
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, clip_length, load_tile, locate, run, store_tile
+from gait_kernels.tiles import ceil_div, channel_tile, clip_length, load_tile, locate, run, store_tile
 
 _QUERY_TILE = 16
 
@@ -258,8 +258,8 @@ class _Plan:
         clips, parts, steps, channels = frames.shape
         rows = queries.shape[2]
         tile = channel_tile(channels, setting("cross_attention", frames).tile * 4 // frames.itemsize**2)
-        self.chunks = clips * parts * triton.cdiv(channels, tile)
-        self.query_tiles, self.step_tiles = triton.cdiv(rows, _QUERY_TILE), triton.cdiv(steps, STEP_TILE)
+        self.chunks = clips * parts * ceil_div(channels, tile)
+        self.query_tiles, self.step_tiles = ceil_div(rows, _QUERY_TILE), ceil_div(steps, STEP_TILE)
         self.sizes = (parts, steps, rows, channels, _QUERY_TILE, STEP_TILE, tile, dot_precision(frames.dtype))
 
     def run(self, kernel: triton.JITFunction, tiles: int, *tensors: Any) -> None:

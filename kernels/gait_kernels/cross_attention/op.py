@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gait_kernels.backend import dispatch
 from gait_kernels.clips import check_clips, check_device
 from gait_kernels.cross_attention import reference
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator
 
 
 def cross_attend(frames: Tensor, queries: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -38,14 +38,14 @@ def cross_attend(frames: Tensor, queries: Tensor, lengths: Tensor | None = None)
     return dispatch(forward, reference.cross_attend, frames, queries, lengths, products=True)
 
 
-@torch.library.custom_op("gait_kernels::cross_attention", mutates_args=())
+@operator("cross_attention")
 def forward(frames: Tensor, queries: Tensor, lengths: Tensor | None) -> Tensor:
     from gait_kernels.cross_attention import kernel
 
     return launch("cross_attention", kernel.forward, frames, queries, lengths).to(frames.dtype)
 
 
-@torch.library.custom_op("gait_kernels::cross_attention_backward", mutates_args=())
+@operator("cross_attention_backward")
 def backward(grad: Tensor, frames: Tensor, queries: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     from gait_kernels.cross_attention import kernel
 

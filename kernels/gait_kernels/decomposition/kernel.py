@@ -18,7 +18,7 @@ from triton.language import tensor as Block
 from gait_kernels.clips import STEP_TILE
 from gait_kernels.decomposition.windows import covering_windows
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, load_tile, locate, run, store_tile
+from gait_kernels.tiles import ceil_div, channel_tile, load_tile, locate, run, store_tile
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def _decompose_backward(
 def _run_on_tiles(kernel: triton.JITFunction, frames: Tensor, *tensors: Tensor) -> None:
     clips, parts, steps, channels = frames.shape
     tile = channel_tile(channels, setting("decomposition", frames).tile * 2 // frames.itemsize)
-    programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
+    programs = clips * parts * ceil_div(steps, STEP_TILE) * ceil_div(channels, tile)
     sizes = (parts, steps, channels, STEP_TILE, tile)
     run(kernel, "decomposition", programs, frames, *tensors, *sizes)
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gait_kernels.backend import dispatch
@@ -10,6 +9,7 @@ from gait_kernels.clips import check_clips
 from gait_kernels.decomposition import reference
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator
 
 
 def decompose(
@@ -41,7 +41,7 @@ def _in_triton(
     return forward(frames, trend_windows(frame_numbers, period, lengths))
 
 
-@torch.library.custom_op("gait_kernels::decomposition", mutates_args=())
+@operator("decomposition")
 def forward(frames: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
     from gait_kernels.decomposition import kernel
 
@@ -49,7 +49,7 @@ def forward(frames: Tensor, windows: Tensor) -> tuple[Tensor, Tensor]:
     return trend.to(frames.dtype), seasonal.to(frames.dtype)
 
 
-@torch.library.custom_op("gait_kernels::decomposition_backward", mutates_args=())
+@operator("decomposition_backward")
 def backward(d_trend: Tensor, d_seasonal: Tensor, windows: Tensor) -> Tensor:
     from gait_kernels.decomposition import kernel
 

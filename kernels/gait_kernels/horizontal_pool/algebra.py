@@ -14,6 +14,7 @@ from gait_kernels.backend import is_eager_cpu_training
 from gait_kernels.horizontal_pool import reference
 from gait_kernels.maps import to_maps, to_pixels
 from gait_kernels.norm_activation.reference import norm_activate
+from gait_kernels.operators import refuse_second_derivative
 
 
 def pool_bands(maps: Tensor, steps: int, bands: Sequence[int], norm: Any, slope: float) -> Tensor:
@@ -40,8 +41,8 @@ class _Bands(torch.autograd.Function):
         return torch.cat([to_pixels(part)[:, :, 0] for part in parts], dim=1)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative()
         maps, peaks = ctx.saved_tensors
         height, width = maps.shape[2:]
         at_peak = torch.eq(maps, peaks, out=torch.empty_like(maps))

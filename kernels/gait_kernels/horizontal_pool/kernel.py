@@ -30,7 +30,7 @@ from gait_kernels.batch_norm.kernel import (
 )
 from gait_kernels.maps import SLOPE
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, load_rows, locate, run, store_rows
+from gait_kernels.tiles import ceil_div, channel_tile, load_rows, locate, power_of_two, run, store_rows
 
 _UNROLL = constexpr(2)  # columns whose loads are in flight together
 
@@ -206,12 +206,12 @@ def _run(
     *tensors: Any,
 ) -> None:
     frames, height, width, channels = pixels.shape
-    rows = triton.next_power_of_2(height)
+    rows = power_of_two(height)
     tile = channel_tile(
         channels, max(8, setting("horizontal_pool", pixels).tile * 2 // pixels.itemsize // rows)
     )
     sizes = (steps, height, width, channels, tuple(accumulate(bands, initial=0)), rows, tile, slope)
-    run(kernel, "horizontal_pool", frames * triton.cdiv(channels, tile), *tensors, *sizes)
+    run(kernel, "horizontal_pool", frames * ceil_div(channels, tile), *tensors, *sizes)
 
 
 def forward(

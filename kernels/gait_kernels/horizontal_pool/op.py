@@ -11,6 +11,7 @@ from gait_kernels.batch_norm.op import Normalization, norm_gradients, normalizat
 from gait_kernels.horizontal_pool import algebra
 from gait_kernels.launch import launch
 from gait_kernels.maps import SLOPE, check_maps, check_slope, check_steps, to_maps, to_pixels
+from gait_kernels.operators import operator
 
 
 def pool_bands(
@@ -45,7 +46,7 @@ def _in_triton(maps: Tensor, steps: int, bands: Sequence[int], norm: Any, slope:
     return forward(pixels, *applied, steps, list(bands), slope)
 
 
-@torch.library.custom_op("gait_kernels::horizontal_pool", mutates_args=())
+@operator("horizontal_pool")
 def forward(
     pixels: Tensor,
     coefficients: Tensor | None,
@@ -64,7 +65,7 @@ def forward(
     )
 
 
-@torch.library.custom_op("gait_kernels::horizontal_pool_backward", mutates_args=())
+@operator("horizontal_pool_backward")
 def backward(
     grad: Tensor,
     pixels: Tensor,

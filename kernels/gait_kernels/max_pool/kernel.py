@@ -20,7 +20,7 @@ from triton.language import tuple as Blocks
 
 from gait_kernels.max_pool.reference import empty_pooled
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, load_rows, load_vector, locate, run, store_rows
+from gait_kernels.tiles import ceil_div, channel_tile, load_rows, load_vector, locate, run, store_rows
 
 # A wider chunk would make partial sums large beside the pixels that they cover, and send the norm's
 # coefficients through shared memory.
@@ -198,13 +198,13 @@ class Tiling:
         channels, stride = pixels.shape[-1], min(pool, 2)
         # Without a pool the shape of a frame does not matter, so layers share a compiled kernel.
         frames, height, width = pixels.shape[:3] if pool > 1 else (pixels.numel() // channels, 1, 1)
-        cells = frames * triton.cdiv(height, stride) * triton.cdiv(width, stride)
+        cells = frames * ceil_div(height, stride) * ceil_div(width, stride)
         tile = channel_tile(channels, CHANNEL_TILE)
         rows = max(1, setting(family, pixels).tile * 2 // pixels.itemsize // tile // 2 ** (pool - 1))
         if pool == 3:  # with fewer, a thread's loads would be under 128 bits
             rows = max(rows, 2048 // pixels.itemsize // tile)
-        self.family, self.blocks = family, triton.cdiv(cells, tiles * rows)
-        self.programs = self.blocks * triton.cdiv(channels, tile)
+        self.family, self.blocks = family, ceil_div(cells, tiles * rows)
+        self.programs = self.blocks * ceil_div(channels, tile)
         self.sizes = (cells, height, width, channels, pool, stride, rows, tile)
 
     def run(self, kernel: triton.JITFunction, tensors: tuple[Tensor | None, ...], *options: Any) -> None:

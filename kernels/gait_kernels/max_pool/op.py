@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gait_kernels.launch import launch
 from gait_kernels.max_pool.reference import empty_pooled, pooled_size, window_side
+from gait_kernels.operators import operator
 
 
 def check_pool(pool: int, shape: Sequence[int]) -> tuple[int, ...]:
@@ -20,7 +21,7 @@ def check_pool(pool: int, shape: Sequence[int]) -> tuple[int, ...]:
     return *shape[:2], *pooled_size(shape[2:], side)
 
 
-@torch.library.custom_op("gait_kernels::max_pool", mutates_args=())
+@operator("max_pool")
 def forward(pixels: Tensor, pool: int) -> tuple[Tensor, Tensor]:
     """pixels [F, H, W, C] -> each window's maximum, and its place in the window."""
     from gait_kernels.max_pool import kernel
@@ -29,7 +30,7 @@ def forward(pixels: Tensor, pool: int) -> tuple[Tensor, Tensor]:
     return out.to(pixels.dtype), places
 
 
-@torch.library.custom_op("gait_kernels::max_pool_backward", mutates_args=())
+@operator("max_pool_backward")
 def backward(grad: Tensor, places: Tensor, pool: int, height: int, width: int) -> Tensor:
     from gait_kernels.max_pool import kernel
 

@@ -19,7 +19,7 @@ from triton.language import tensor as Block
 from triton.language import tuple as Blocks
 
 from gait_kernels.settings import setting
-from gait_kernels.tiles import locate, run
+from gait_kernels.tiles import ceil_div, locate, run
 
 _GROUP_CHANNELS, _WINDOW = constexpr(64), constexpr(4)
 _PROCESSORS = 132  # of an H100
@@ -157,7 +157,7 @@ def _sizes(pixels: Tensor, outputs: int, family: str) -> tuple[int, int, tuple[i
     """The number of groups of columns, that of their tiles, and the kernels' constants."""
     frames, height, width, channels = pixels.shape
     count, tile = frames * width * outputs // _GROUP_CHANNELS.value, setting(family, pixels).tile
-    return count, triton.cdiv(count, tile), (height, width, channels, outputs, tile)
+    return count, ceil_div(count, tile), (height, width, channels, outputs, tile)
 
 
 def convolve(pixels: Tensor, weight: Tensor, mirrored: bool = False) -> Tensor:
@@ -167,7 +167,7 @@ def convolve(pixels: Tensor, weight: Tensor, mirrored: bool = False) -> Tensor:
     rows = min(
         height, max(_FEWEST_ROWS, height * tiles // (4 * _PROCESSORS))
     )  # few frames must fill the card too
-    out, programs = pixels.new_empty(*pixels.shape[:3], outputs), tiles * triton.cdiv(height, rows)
+    out, programs = pixels.new_empty(*pixels.shape[:3], outputs), tiles * ceil_div(height, rows)
     run(
         _narrow_convolution,
         "narrow_convolution",

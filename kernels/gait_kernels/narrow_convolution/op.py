@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gait_kernels import backend
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator
 
 # Channels read and written, where both kernels beat cuDNN on an H200. Reading 64 channels, they lose.
 _CHANNELS = {(32, 32), (32, 64)}
@@ -43,7 +44,7 @@ def gradient(
     return kernel.weight_gradient(pixels, grad) if channels in _CHANNELS else None
 
 
-@torch.library.custom_op("gait_kernels::narrow_convolution", mutates_args=())
+@operator("narrow_convolution")
 def convolve(pixels: Tensor, weight: Tensor) -> Tensor:
     """It has no gradient of its own."""
     from gait_kernels.narrow_convolution import kernel

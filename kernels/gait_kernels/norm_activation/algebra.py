@@ -15,6 +15,7 @@ from gait_kernels.backend import is_eager_cpu_training
 from gait_kernels.batch_norm.reference import Statistics, norm_backward, normalized, statistics_of
 from gait_kernels.convolution import Next
 from gait_kernels.norm_activation import reference
+from gait_kernels.operators import refuse_second_derivative
 
 
 def norm_activate_both(maps: Tensor, norm: Any, pool: int, conv: Next, slope: float) -> tuple[Tensor, Tensor]:
@@ -37,8 +38,8 @@ class _PoolThenNormalize(torch.autograd.Function):
         return normalized(picked, weight, bias, statistics)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         maps, weight, picked, places = ctx.saved_tensors
         d_maps, factor, d_vectors = norm_backward(grad, picked, maps, weight, ctx.statistics)
         window = [2, 2], [2, 2], [0, 0], [1, 1], False

@@ -25,6 +25,7 @@ from gait_kernels.maps import SLOPE, check_maps, check_slope, to_pixels
 from gait_kernels.max_pool.op import check_pool
 from gait_kernels.max_pool.reference import empty_pooled, window_side
 from gait_kernels.norm_activation import algebra
+from gait_kernels.operators import operator
 
 
 def norm_activate(
@@ -105,7 +106,7 @@ def _backward(
     return kernel.backward(grad, pixels, coefficients, total, slope, pool, places), own, d_conv
 
 
-@torch.library.custom_op("gait_kernels::norm_activation", mutates_args=())
+@operator("norm_activation")
 def forward(
     pixels: Tensor,
     coefficients: Tensor | None,
@@ -126,7 +127,7 @@ def forward(
     )
 
 
-@torch.library.custom_op("gait_kernels::norm_activation_backward", mutates_args=())
+@operator("norm_activation_backward")
 def backward(
     pixels: Tensor,
     coefficients: Tensor,

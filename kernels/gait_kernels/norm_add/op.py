@@ -17,6 +17,7 @@ from gait_kernels.convolution import Fork, one_or_two, span_fake, span_forward, 
 from gait_kernels.launch import launch
 from gait_kernels.maps import SLOPE, check_maps, check_slope, to_maps, to_pixels
 from gait_kernels.norm_add import reference
+from gait_kernels.operators import operator
 
 
 def norm_add_activate(
@@ -90,7 +91,7 @@ def _backward(
     return results if len(pixels) > 1 else [*results, d_sum]
 
 
-@torch.library.custom_op("gait_kernels::norm_add", mutates_args=())
+@operator("norm_add")
 def forward(
     pixels: Tensor,
     coefficients: Tensor | None,
@@ -111,7 +112,7 @@ def forward(
     return span_forward(out, pixels.dtype, None, [])
 
 
-@torch.library.custom_op("gait_kernels::norm_add_backward", mutates_args=())
+@operator("norm_add_backward")
 def backward(
     grad: Tensor,
     other_grad: Tensor | None,

@@ -17,7 +17,16 @@ from triton.language import tensor as Block
 
 from gait_kernels.clips import STEP_TILE
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, clip_length, load_rows, load_tile, locate, run, store_tile
+from gait_kernels.tiles import (
+    ceil_div,
+    channel_tile,
+    clip_length,
+    load_rows,
+    load_tile,
+    locate,
+    run,
+    store_tile,
+)
 
 
 @triton.jit
@@ -117,7 +126,7 @@ def forward(frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tenso
     clips, parts, steps, channels = frames.shape
     out = torch.empty_like(frames)
     tile = channel_tile(channels, setting("position_add", frames).tile)
-    programs = clips * parts * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
+    programs = clips * parts * ceil_div(steps, STEP_TILE) * ceil_div(channels, tile)
     tensors = (frames, table, frame_numbers, lengths, out)
     run(
         _add_position, "position_add", programs, *tensors, parts, steps, len(table), channels, STEP_TILE, tile
@@ -132,13 +141,13 @@ def backward(
     d_frames = grad.new_empty((0,) if lengths is None else grad.shape)
     sums = grad.new_empty((clips, steps, channels), dtype=torch.float32)
     tile = channel_tile(channels, setting("position_sums", grad).tile)
-    programs = clips * triton.cdiv(steps, STEP_TILE) * triton.cdiv(channels, tile)
+    programs = clips * ceil_div(steps, STEP_TILE) * ceil_div(channels, tile)
     tensors = (grad, lengths, d_frames, sums)
     run(_sum_parts, "position_sums", programs, *tensors, parts, steps, channels, STEP_TILE, tile)
 
     d_table = sums.new_empty((period, channels))
     tile = channel_tile(channels, 32)
-    programs = period * triton.cdiv(channels, tile)
+    programs = period * ceil_div(channels, tile)
     sizes = (clips * steps, period, channels, 128, tile)
     run(_sum_phases, "position_sums", programs, sums, frame_numbers, d_table, *sizes)
     return d_frames, d_table

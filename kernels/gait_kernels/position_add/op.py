@@ -8,6 +8,7 @@ from torch import Tensor
 from gait_kernels.backend import dispatch
 from gait_kernels.clips import check_clips, check_device
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator
 from gait_kernels.position_add import reference
 
 
@@ -37,14 +38,14 @@ def check_table(table: Tensor, frames: Tensor) -> None:
         raise ValueError(f"table must be [period, {frames.shape[3]}], got {list(table.shape)}")
 
 
-@torch.library.custom_op("gait_kernels::position_add", mutates_args=())
+@operator("position_add")
 def forward(frames: Tensor, table: Tensor, frame_numbers: Tensor, lengths: Tensor | None) -> Tensor:
     from gait_kernels.position_add import kernel
 
     return launch("position_add", kernel.forward, frames, table, frame_numbers, lengths).to(frames.dtype)
 
 
-@torch.library.custom_op("gait_kernels::position_add_backward", mutates_args=())
+@operator("position_add_backward")
 def backward(
     grad: Tensor, frame_numbers: Tensor, lengths: Tensor | None, period: int
 ) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from gait_kernels.convolution import Conv, Next, split_geometry
 from gait_kernels.maps import to_maps, to_pixels
 from gait_kernels.max_pool.reference import max_pool
 from gait_kernels.norm_activation.reference import activate_
+from gait_kernels.operators import refuse_second_derivative
 
 _PIXELS_PER_SUM = 2**12  # they stay in the cache, and fp32 adds so few accurately
 # Measured on one core: with more products or fewer outputs, the norm's own passes are quicker.
@@ -80,8 +81,8 @@ class _Activate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         (padded, out), shape = ctx.saved_tensors, ctx.first.weight.shape
         sums = grad.new_zeros((shape[1:].numel() + 1, shape[0]), dtype=torch.float64)
         for own, patches in _patch_blocks(padded.double(), ctx.first):

@@ -36,7 +36,16 @@ from gait_kernels.launch import convolution_precision
 from gait_kernels.max_pool.kernel import locate_cells
 from gait_kernels.settings import setting
 from gait_kernels.stem.patches import describe_patches
-from gait_kernels.tiles import channel_tile, load_tile, load_vector, locate, run, store_tile
+from gait_kernels.tiles import (
+    ceil_div,
+    channel_tile,
+    load_tile,
+    load_vector,
+    locate,
+    power_of_two,
+    run,
+    store_tile,
+)
 
 _GROUPS_PER_PROGRAM = {"stem_products": 4096, "stem": 1024, "stem_backward": 4096}
 _CHANNEL_TILE = 64
@@ -276,8 +285,8 @@ class _Tiling:
         count, patch_tile = len(frames) * math.prod(out) // patches.group, 128 // frames.itemsize
         rows = max(16, setting(family, frames).tile * 4 // frames.itemsize**2 // _CHANNEL_TILE)
         groups = max(rows, _GROUPS_PER_PROGRAM[family])
-        self.blocks = triton.cdiv(count, groups)
-        self.parts = triton.cdiv(patches.lines * patches.segment + 1, patch_tile)
+        self.blocks = ceil_div(count, groups)
+        self.parts = ceil_div(patches.lines * patches.segment + 1, patch_tile)
         self.whole = self.parts == 1 and frames.itemsize == 2  # whether one product takes a whole patch
         steps = (frames.shape[1], out[0]) if len(out) == 3 else (None, None)
         self.sizes = (count, *steps, patches, groups, rows, patch_tile, self.parts)
@@ -289,7 +298,7 @@ class _Tiling:
         width = self.patches.group * self.patches.channels
         columns = channel_tile(width, _CHANNEL_TILE)
         constants = len(tensors[0]), columns, self.whole, convolution_precision(self.frames.dtype), slope
-        programs = self.blocks * parts * triton.cdiv(width, columns)
+        programs = self.blocks * parts * ceil_div(width, columns)
         run(kernel, self.family, programs, self.frames, *tensors, *self.sizes, *constants, **options)
 
 
@@ -338,8 +347,8 @@ def gradients(
     (rows, channels), sums = matrix.shape, partials.sum(dim=0)
     own, d_matrix = sums.new_empty(2, channels), torch.empty_like(matrix)
     inputs = sums, matrix, coefficients, *batch
-    sizes = rows, len(sums), channels, triton.next_power_of_2(rows), 8
-    launch = partial(run, _stem_gradients, "stem_backward", triton.cdiv(channels, 8), *inputs)
+    sizes = rows, len(sums), channels, power_of_two(rows), 8
+    launch = partial(run, _stem_gradients, "stem_backward", ceil_div(channels, 8), *inputs)
     launch(None, own, d_matrix, *sizes)
     if synchronized:
         launch(over_processes(own, synchronized), own, d_matrix, *sizes)

@@ -26,6 +26,7 @@ from gait_kernels.maps import SLOPE, check_maps, check_norm, check_slope, to_map
 from gait_kernels.max_pool import op as max_pool
 from gait_kernels.max_pool.reference import window_side
 from gait_kernels.norm_activation.op import norm_activate_both
+from gait_kernels.operators import operator
 from gait_kernels.stem import algebra
 from gait_kernels.stem.patches import pad_frames
 
@@ -148,7 +149,7 @@ def _backward(
     return *kernel.gradients(partials, matrix, coefficients, batch, synchronized), d_conv
 
 
-@torch.library.custom_op("gait_kernels::stem_moments", mutates_args=())
+@operator("stem_moments")
 def moments(
     frames: Tensor, matrix: Tensor, size: list[int], geometry: list[int], out: list[int]
 ) -> list[Tensor]:
@@ -156,7 +157,7 @@ def moments(
     return launch("stem_moments", _moments, frames, matrix, size, geometry, out)
 
 
-@torch.library.custom_op("gait_kernels::stem", mutates_args=())
+@operator("stem")
 def forward(
     frames: Tensor,
     coefficients: Tensor | None,
@@ -178,7 +179,7 @@ def forward(
     return launch("stem", _forward, *own, frames.dtype, conv, conv_geometry)
 
 
-@torch.library.custom_op("gait_kernels::stem_backward", mutates_args=())
+@operator("stem_backward")
 def backward(
     frames: Tensor,
     matrix: Tensor,

@@ -22,7 +22,16 @@ from triton.language import tuple as Blocks
 from gait_kernels.batch_norm.kernel import leak, load_batch_terms, load_norm, normalize
 from gait_kernels.max_pool.kernel import CHANNEL_TILE
 from gait_kernels.settings import setting
-from gait_kernels.tiles import channel_tile, load_rows, load_tile, locate, run, store_rows, store_tile
+from gait_kernels.tiles import (
+    ceil_div,
+    channel_tile,
+    load_rows,
+    load_tile,
+    locate,
+    run,
+    store_rows,
+    store_tile,
+)
 
 _SIZES = ["count", "area", "steps"]
 
@@ -124,7 +133,7 @@ def _run(
     clips, height, width, channels = pooled.shape
     count, tile = clips * height * width, channel_tile(channels, CHANNEL_TILE)
     rows = max(1, setting("time_pool", pooled).tile * 2 // pooled.itemsize // tile)
-    programs, sizes = triton.cdiv(count, rows) * triton.cdiv(channels, tile), (count, height * width, steps)
+    programs, sizes = ceil_div(count, rows) * ceil_div(channels, tile), (count, height * width, steps)
     run(kernel, "time_pool", programs, pooled, *tensors, *sizes, channels, rows, tile, *options)
 
 

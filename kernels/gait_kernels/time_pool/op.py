@@ -10,6 +10,7 @@ from gait_kernels.batch_norm.op import normalization
 from gait_kernels.launch import launch
 from gait_kernels.maps import SLOPE, check_maps, check_steps, to_maps, to_pixels
 from gait_kernels.norm_add.op import check_block
+from gait_kernels.operators import operator
 from gait_kernels.time_pool import reference
 
 
@@ -65,7 +66,7 @@ def _backward(
     return *kernel.backward(d_peak, inputs, coefficients, totals, kept, steps), *own
 
 
-@torch.library.custom_op("gait_kernels::time_pool", mutates_args=())
+@operator("time_pool")
 def forward(
     pixels: Tensor,
     shortcut: Tensor,
@@ -83,7 +84,7 @@ def forward(
     return out.to(pixels.dtype), kept
 
 
-@torch.library.custom_op("gait_kernels::time_pool_backward", mutates_args=())
+@operator("time_pool_backward")
 def backward(
     grad: Tensor,
     kept: Tensor,

@@ -7,14 +7,16 @@ norms have no weight or bias, so their backward needs only their output and each
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 from triton.language import tensor as Block
 
+from gait_kernels.backend import without_autocast
 from gait_kernels.settings import setting
-from gait_kernels.tiles import load_rows, load_vector, locate, run, store_rows
+from gait_kernels.tiles import ceil_div, load_rows, load_vector, locate, power_of_two, run, store_rows
 from gait_kernels.tokens import reference
 
 _EPS = constexpr(reference.EPS)
@@ -163,9 +165,9 @@ def _bias_gelu(
 
 def _run(kernel: triton.JITFunction, streams: int, first: Tensor, *others: Any) -> None:
     count, channels = first.shape[-2:]
-    tile = triton.next_power_of_2(channels)
+    tile = power_of_two(channels)
     rows = max(1, setting("tokens", first).tile // tile)
-    run(kernel, "tokens", streams * triton.cdiv(count, rows), first, *others, count, channels, rows, tile)
+    run(kernel, "tokens", streams * ceil_div(count, rows), first, *others, count, channels, rows, tile)
 
 
 def add_norm(
@@ -175,7 +177,7 @@ def add_norm(
     lateral: Tensor | None = None,
     lateral_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shape = (len(update) if lateral is None else 2, *update.shape[1:])
+    shape = (update.shape[0] if lateral is None else 2, *update.shape[1:])
     outputs = (
         tokens.new_empty(shape),
         update.new_empty(shape),
@@ -199,8 +201,8 @@ def merge(
     """The results of `add_norm`, and the lateral layer's input."""
     seasonal = torch.empty_like(trend)
     _run(_lateral_input, 1, update[1], bias[1], tokens[1], trend, seasonal)
-    with torch.autocast(update.device.type, enabled=False):
-        mixed = seasonal @ lateral.T
+    with without_autocast(update):
+        mixed = F.linear(seasonal, lateral)
     return *add_norm(update[:1], bias, tokens[:1], mixed, lateral_bias), seasonal
 
 
@@ -215,9 +217,9 @@ def merge_backward(
     d_outputs, d_tokens = normed.new_empty(3, *normed.shape[1:]), torch.empty_like(d_total)
     d_h, d_s, d_mixed = d_outputs
     _run(_add_norm_backward, 1, d_h, d_tokens[0], d_mixed, d_total, d_normed, normed, inverse_stds)
-    with torch.autocast(normed.device.type, enabled=False):
+    with without_autocast(normed):
         d_tokens[1].copy_(torch.mm(d_mixed, lateral, out=d_s))
-        return d_outputs, d_tokens, d_mixed.T @ seasonal
+        return d_outputs, d_tokens, d_mixed.T.mm(seasonal)
 
 
 def bias_gelu(hidden: Tensor, bias: Tensor, grad: Tensor | None = None) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gait_kernels.backend import dispatch
+from gait_kernels.backend import dispatch, without_autocast
 from gait_kernels.clips import check_device, check_like
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator, quick_apply
 from gait_kernels.tokens import reference
 
 
@@ -58,7 +59,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
     PyTorch's own gradient would be contiguous, and the layer before would have to copy it.
     """
-    return dispatch(_Product.apply, reference.product, left, right, bias)
+    return dispatch(_Product.apply if torch.compiler.is_compiling() else _product, reference.product, left, right, bias)
 
 
 def _check(update: Tensor, bias: Tensor, tokens: Tensor) -> None:
@@ -72,29 +73,29 @@ def _check(update: Tensor, bias: Tensor, tokens: Tensor) -> None:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-        with torch.autocast(left.device.type, enabled=False):
+    def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.transposed = left.stride(2) != 1, right.stride(2) != 1
+        with without_autocast(left):
             return reference.product(left, right, bias)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.transposed = [factor.stride(2) != 1 for factor in inputs[:2]]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         left, right = ctx.saved_tensors
-        d_left = (right @ grad.mT).mT if ctx.transposed[0] else grad @ right.mT
-        d_right = (grad.mT @ left).mT if ctx.transposed[1] else left.mT @ grad
+        d_left = right.bmm(grad.mT).mT if ctx.transposed[0] else grad.bmm(right.mT)
+        d_right = grad.mT.bmm(left).mT if ctx.transposed[1] else left.mT.bmm(grad)
         return d_left, d_right, grad.sum(dim=2, keepdim=True) if ctx.needs_input_grad[2] else None
+
+
+_product = quick_apply(_Product)
 
 
 def _cast(tensors: tuple[Tensor, ...], *likes: Tensor) -> Any:
     """Give results their dtypes back, since the interpreter widens bf16."""
-    return tuple(tensor.to(like.dtype) for tensor, like in zip(tensors, likes, strict=True))
+    return tuple(x if x.dtype == like.dtype else x.to(like.dtype) for x, like in zip(tensors, likes, strict=True))
 
 
-@torch.library.custom_op("gait_kernels::add_norm", mutates_args=())
+@operator("add_norm")
 def _add_norm(update: Tensor, bias: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The sum, its layer norm, and each row's 1 / std."""
     from gait_kernels.tokens import kernel
@@ -103,7 +104,7 @@ def _add_norm(update: Tensor, bias: Tensor, tokens: Tensor) -> tuple[Tensor, Ten
     return _cast(results, tokens, update, results[2])
 
 
-@torch.library.custom_op("gait_kernels::add_norm_backward", mutates_args=())
+@operator("add_norm_backward")
 def _add_norm_backward(
     normed: Tensor, inverse_stds: Tensor, d_total: Tensor, d_normed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -114,7 +115,7 @@ def _add_norm_backward(
     return _cast(results, normed, d_total)
 
 
-@torch.library.custom_op("gait_kernels::merge_streams", mutates_args=())
+@operator("merge_streams")
 def _merge(
     update: Tensor, bias: Tensor, tokens: Tensor, trend: Tensor, lateral: Tensor, lateral_bias: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -125,7 +126,7 @@ def _merge(
     return _cast(results, tokens, update, results[2], update)
 
 
-@torch.library.custom_op("gait_kernels::merge_streams_backward", mutates_args=())
+@operator("merge_streams_backward")
 def _merge_backward(
     normed: Tensor,
     inverse_stds: Tensor,
@@ -141,14 +142,14 @@ def _merge_backward(
     return _cast(launch("merge_streams_backward", kernel.merge_backward, *inputs), normed, d_total, normed)
 
 
-@torch.library.custom_op("gait_kernels::bias_gelu", mutates_args=())
+@operator("bias_gelu")
 def _bias_gelu(hidden: Tensor, bias: Tensor) -> Tensor:
     from gait_kernels.tokens import kernel
 
     return launch("bias_gelu", kernel.bias_gelu, hidden, bias).to(hidden.dtype)
 
 
-@torch.library.custom_op("gait_kernels::bias_gelu_backward", mutates_args=())
+@operator("bias_gelu_backward")
 def _bias_gelu_backward(hidden: Tensor, bias: Tensor, grad: Tensor) -> Tensor:
     from gait_kernels.tokens import kernel
 

@@ -32,6 +32,7 @@ from gait_kernels.launch import dot_precision, exact_dot_precision
 from gait_kernels.position_add.kernel import load_positioned
 from gait_kernels.settings import setting
 from gait_kernels.tiles import (
+    ceil_div,
     channel_tile,
     clip_length,
     load_rows,
@@ -276,7 +277,7 @@ def prepare(
     tile = channel_tile(channels, setting("streams_prepare", frames).tile * 2 // frames.itemsize)
     tensors = (frames, table, frame_numbers, windows, lengths, centred, means, trend)
     sizes = (len(table), clips, parts, steps, tokens, channels, STEP_TILE, tile)
-    programs = clips * parts * triton.cdiv(channels, tile)
+    programs = clips * parts * ceil_div(channels, tile)
     run(_prepare_streams, "streams_prepare", programs, *tensors, *sizes)
     return centred, means, trend
 
@@ -287,7 +288,7 @@ def _run_on_queries(kernel: triton.JITFunction, centred: Tensor, queries: Tensor
     tile = channel_tile(channels, setting("streams_attend", centred).tile * 4 // centred.itemsize**2)
     sizes = (clips, parts, steps, tokens, rows, channels, _QUERY_TILE, STEP_TILE, tile)
     precisions = dot_precision(centred.dtype), exact_dot_precision(centred.dtype)
-    programs = clips * parts * triton.cdiv(rows, _QUERY_TILE)
+    programs = clips * parts * ceil_div(rows, _QUERY_TILE)
     run(kernel, "streams_attend", programs, *tensors, *sizes, *precisions)
 
 
@@ -334,6 +335,6 @@ def frames_gradient(
         tile,
         dot_precision(d_trend.dtype),
     )
-    programs = clips * parts * triton.cdiv(channels, tile)
+    programs = clips * parts * ceil_div(channels, tile)
     run(_streams_gradient, "streams_gradient", programs, *tensors, *sizes)
     return d_frames

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gait_kernels.backend import dispatch, uses_triton
+from gait_kernels.backend import dispatch, uses_triton, without_autocast
 from gait_kernels.clips import STEP_TILE, check_clips, check_like, known_true
 from gait_kernels.cross_attention.op import cross_attend
 from gait_kernels.decomposition.op import decompose
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import launch
+from gait_kernels.operators import operator
 from gait_kernels.position_add import op as position_add
 from gait_kernels.tokens.op import product
 from gait_kernels.two_streams import algebra, reference
@@ -62,7 +63,7 @@ def open_streams(
         in_triton = partial(_in_triton, heads=heads, blocks=blocks)
         streams = dispatch(in_triton, algebra.open_streams, *arguments, products=True)
     else:
-        with torch.autocast(device.type, enabled=False):
+        with without_autocast(frames):
             streams = reference.open_streams(*arguments, (position_add.add_position, decompose, cross_attend))
     calls_left = list(range(blocks))
 
@@ -75,7 +76,7 @@ def open_streams(
         if not calls_left:
             raise ValueError(f"the streams were opened for {blocks} blocks, and each may attend once")
         calls_left.pop()
-        with torch.autocast(device.type, enabled=False):
+        with without_autocast(frames):
             return streams.attend(queries, *factors)
 
     return Streams(streams.trend, attend)
@@ -112,7 +113,7 @@ def _slots(frames: Tensor, tokens: int, heads: int, blocks: int) -> list[Tensor]
     return [frames.new_empty_strided(shape, [0] * len(shape)) for shape in shapes]
 
 
-@torch.library.custom_op("gait_kernels::streams_prepare", mutates_args=())
+@operator("streams_prepare")
 def prepare(
     frames: Tensor,
     table: Tensor,
@@ -132,7 +133,7 @@ def prepare(
     return [centred.to(frames.dtype), means, trend.to(frames.dtype), *_slots(frames, tokens, heads, blocks)]
 
 
-@torch.library.custom_op("gait_kernels::streams_prepare_backward", mutates_args=())
+@operator("streams_prepare_backward")
 def prepare_backward(
     d_trend: Tensor, windows: Tensor, lengths: Tensor | None, factors: list[Tensor]
 ) -> Tensor:
@@ -143,7 +144,7 @@ def prepare_backward(
     return d_frames.to(d_trend.dtype)
 
 
-@torch.library.custom_op("gait_kernels::streams_attend", mutates_args=())
+@operator("streams_attend")
 def attend(
     centred: Tensor,
     means: Tensor,
@@ -163,7 +164,7 @@ def attend(
     return out.to(queries.dtype), p
 
 
-@torch.library.custom_op("gait_kernels::streams_attend_backward", mutates_args=())
+@operator("streams_attend_backward")
 def attend_backward(grad: Tensor, centred: Tensor, windows: Tensor, p: Tensor) -> tuple[Tensor, Tensor]:
     from gait_kernels.two_streams import kernel
 
@@ -229,7 +230,7 @@ def _differentiate_attend(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tenso
     d_queries, factors = attend_backward(grad, centred, windows, p)
     if not for_frames:
         return *[None] * 4, d_queries, *[None] * 5
-    with torch.autocast(grad.device.type, enabled=False):
+    with without_autocast(grad):
         queries = reduce(torch.bmm, for_frames).view(grad.shape)
     return *[None] * 4, d_queries, None, None, factors, grad, queries
 
