@@ -40,6 +40,7 @@ from gaitformer.training.replay import Replayer, capturable
 from gaitformer.training.step import Batch, Stepper
 
 LEARNING_RATE = 1e-5
+SMALL_PRESET = "casiab-small"
 _PERIOD = 30
 
 
@@ -493,6 +494,14 @@ OPERATION_CASES = {
     "cross_attention": Case("Cross-attention", cross_attention, _WITH_ALGEBRA),
 }
 CASES = MODEL_CASES | RESIDUAL_CASES | OPERATION_CASES
+# For a CPU, with its recipe's batch. It is apart from CASES, since a bare GPU machine cannot read a preset.
+SMALL_STEP = Case(
+    f"Training step, {SMALL_PRESET}",
+    training_step,
+    _WITH_SOFTMAX,
+    changes={"preset": SMALL_PRESET, "clips": 32, "frames": 8},
+    tolerance=1e-3,
+)
 TRAINING_CASES = [case for case in CASES.values() if case.builder is training_step]
 # Between them, these launch every Triton kernel. Long clips have attention kernels of their own.
 KERNEL_CASES = [

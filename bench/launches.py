@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -23,13 +24,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 import gait_kernels.flops  # noqa: F401 (adds our operators to the registry)
-from bench.cases import EAGER, Case, Setup
-from bench.measure import check, check_fused, expected_results, results_of
+from bench.cases import EAGER, MODEL_CASES, TINY, Case, Setup, make_setup
+from bench.measure import check, check_fused, expected_results, results_of, seconds
 from bench.report import Row
 from gait_kernels import settings
 from gait_kernels.backend import force_backend, interpreting
+from gait_kernels.maps import to_maps
 from gait_kernels.settings import Setting
+from gaitformer.config.model import ModelConfig
 from gaitformer.errors import Disagreement
+from gaitformer.models.layers import PAPER_STAGES
 
 # Factors on the tile and the warps: half and twice the tile, at the same warps and at the same work a thread.
 CHANGES = [(0.5, 1), (0.5, 0.5), (2, 1), (2, 2)]
@@ -214,6 +218,34 @@ def count_launches(case: Case, setup: Setup) -> list[Row]:
         for name, size in counted.bytes.most_common()
         if name in counted.triton or size > counted.bytes.total() / 200
     ]
+
+
+def time_host(repeats: int) -> list[Row]:
+    """Time what the host does to issue a fused step of the paper's model, with nothing to wait for.
+
+    The model has the paper's layers, 8 channels wide. Triton's launches and the convolutions do nothing.
+    """
+
+    def convolve(maps: Tensor, weight: Tensor, *_: Any) -> Tensor:
+        return to_maps(maps.new_empty(len(maps), *maps.shape[2:], len(weight)))
+
+    def convolve_backward(_: Tensor, maps: Tensor, weight: Tensor, *options: Any) -> list[Tensor | None]:
+        return [
+            torch.empty_like(x) if wanted else None
+            for x, wanted in zip((maps, weight), options[-1], strict=False)
+        ]
+
+    narrow: dict[str, Any] = {"backbone": {"stages": [[8] * len(x) for x in PAPER_STAGES], "stem_stride": 4}}
+    narrow |= {"temporal": {"ffn_width": 8}, "head": {"embedding_dim": 8}}
+    size = TINY._replace(config=replace(TINY.config, model=ModelConfig(bands=[1], values=narrow)))
+    step = MODEL_CASES["training_step"].build(make_setup(size, torch.device("cpu"), "fp32"), "fused").run
+    stubs = (
+        patch.object(torch, "convolution", convolve),
+        patch.object(torch.ops.aten, "convolution_backward", convolve_backward),
+    )
+    with force_backend(triton=True), intercepting(lambda _: None), stubs[0], stubs[1]:
+        samples = [1000 * seconds(step) for _ in range(20 * repeats + 3)][3:]
+    return [{"Host": "Issuing a fused step", "ms": median(samples)}]
 
 
 def _launch_ms(launch: Launch) -> float | None:

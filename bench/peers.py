@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import mkdtemp
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,9 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.cases import TINY, Setup
+from bench.cases import SMALL_PRESET, TINY, Setup
 from bench.measure import Jobs, Plan, seconds
 from bench.report import Row
+from gait_kernels.int8 import weight_limit
 from gaitformer import Embedder, fuse
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.data.sampling import model_input
@@ -38,6 +40,7 @@ from gaitformer.models.model import GaitModel
 # OpenVINO and NNCF report to their maker through this package, from the moment that they are imported.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
+_WALK_FRAMES = 100  # about as long as a walk of CASIA-B
 _REST = 0.05  # seconds, in which one runtime's threads stop spinning before the next one's turn
 
 Run = Callable[[Tensor, Tensor], Any]
@@ -99,7 +102,9 @@ def _openvino(path: Path) -> dict[str, Builder]:
     # By default NNCF quantises TPA too, and the embeddings are then off by more than half their norm.
     others = {node.get_type_name() for node in model.get_ops()} - {"Convolution", "PRelu", "Relu", "MaxPool"}
     scope = nncf.IgnoredScope(types=sorted(others), validate=False)
-    small = nncf.quantize(model, nncf.Dataset(_samples()), subset_size=len(_samples()), ignored_scope=scope)
+    overflow = nncf.OverflowFix.FIRST_LAYER if weight_limit() == 127 else nncf.OverflowFix.ENABLE  # no VNNI
+    options = {"ignored_scope": scope, "advanced_parameters": nncf.AdvancedQuantizationParameters(overflow)}
+    small = nncf.quantize(model, nncf.Dataset(_samples()), subset_size=len(_samples()), **options)
     return builders | {"int8": partial(build, small, hints.get("bf16", "f32"))}
 
 
@@ -129,7 +134,7 @@ def _contenders(setup: Setup, scratch: Path, clips: tuple[Tensor, Tensor]) -> di
     with torch.no_grad():
         model(*sample_clips())
     model.eval()
-    export_onnx(model, path := scratch / "peers.onnx", {})
+    export_onnx(model, path := Path(mkdtemp(dir=scratch), "peers.onnx"), {})
     ours = {("PyTorch, the reference", "fp32"): Embedder(model), ("fused", "fp32"): Embedder(fuse(model))}
     if cpu_has_bf16():
         ours["fused", "bf16"] = Embedder(model, torch.bfloat16)
@@ -141,8 +146,8 @@ def _contenders(setup: Setup, scratch: Path, clips: tuple[Tensor, Tensor]) -> di
     return works
 
 
-def _compete(setup: Setup, scratch: Path, repeats: int) -> list[Row]:
-    count, length = 2 if setup.size == TINY else 8, setup.frames
+def _compete(setup: Setup, length: int, scratch: Path, repeats: int) -> list[Row]:
+    count = 2 if setup.size == TINY else 8
     frames = torch.from_numpy(np.stack([synthetic_walk(length, seed).frames for seed in range(count)]))
     works = _contenders(setup, scratch, (model_input(frames), torch.arange(length).repeat(count, 1)))
     keys, expected = list(works), next(iter(works.values()))()
@@ -153,7 +158,8 @@ def _compete(setup: Setup, scratch: Path, repeats: int) -> list[Row]:
             samples[key].append(1000 * _turn(works[key]))
     ms = {key: median(times) for key, times in samples.items()}
     return [
-        {"Precision": key[1], "Runtime": key[0], "Clips": count, "ms": ms[key]}
+        {"Work": f"{setup.preset or setup.size.name}, {count} x {length} frames"}
+        | {"Precision": key[1], "Runtime": key[0], "ms": ms[key]}
         | {"Speed-up over the reference": ms[keys[0]] / ms[key]}
         | {"Time over fused's": ms[key] / ms["fused", key[1]] if ("fused", key[1]) in ms else None}
         | {"Relative error": errors[key], "_samples_ms": samples[key]}
@@ -162,4 +168,14 @@ def _compete(setup: Setup, scratch: Path, repeats: int) -> list[Row]:
 
 
 def peer_jobs(plan: Plan) -> Jobs:
-    return {"embedding": partial(_compete, plan.setup, plan.scratch, plan.repeats)}
+    """The paper's model on clips, and the model that CPU users have on clips and on whole walks."""
+    works = [(plan.setup, plan.setup.frames)]
+    if plan.setup.size != TINY:
+        small = replace(plan.setup, preset=plan.setup.preset or SMALL_PRESET)
+        works = [*works[: plan.setup.preset is None], (small, 30), (small, _WALK_FRAMES)]
+    return {
+        f"{setup.preset or setup.size.name}, {length} frames": partial(
+            _compete, setup, length, plan.scratch, plan.repeats
+        )
+        for setup, length in works
+    }

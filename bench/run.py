@@ -3,7 +3,7 @@
 examples:
   python bench/run.py --json results.json
   python bench/run.py --quick
-  python bench/run.py --cases training_step --preset casiab-small --clips 32 --no-compile
+  python bench/run.py --cases training_step --preset casiab-plus --clips 32 --no-compile
 """
 
 import os
@@ -29,7 +29,7 @@ from bench.cases import CASES, KERNEL_CASES, RESIDUAL_CASES, TRAINING_CASES, Cas
 from bench.measure import Jobs, Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import RECORD, Record, format_tables
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
-from gaitformer.devices import DTYPES, pick_device, pick_precision
+from gaitformer.devices import DTYPES, pick_device, pick_precision, reusing_memory
 from gaitformer.errors import GaitFormerError, InputError
 from gaitformer.outputs import check_outputs
 
@@ -51,6 +51,7 @@ JOBS: dict[str, Callable[[Plan], Jobs]] = {
     "micro_batch": lambda plan: {"a step": partial(measure.micro_batches, plan.setup, min(plan.repeats, 3))},
     "counts": lambda plan: _for_each(TRAINING_CASES, launches.count_step, plan.setup),
     "launches": lambda plan: _for_each(KERNEL_CASES, launches.count_launches, plan.setup),
+    "host": lambda plan: {"a step": partial(launches.time_host, plan.repeats)},
     "kernels": lambda plan: _for_each(
         KERNEL_CASES, launches.time_kernels, plan.setup, plan.record.ceilings["copy_gb_per_second"]
     ),
@@ -99,7 +100,7 @@ def choose_sections(args: Namespace, device: torch.device) -> list[str]:
     elif not all(map(find_spec, ("onnxscript", "onnxruntime", "openvino", "nncf"))):
         missing["peers"] = 'it needs pip install ".[peers]"'
     if find_spec("triton") is None:
-        missing |= dict.fromkeys(("counts", "launches"), "triton is not installed")
+        missing |= dict.fromkeys(("counts", "launches", "host"), "triton is not installed")
     default = ["cases"] if args.quick or args.cases else [name for name in SECTIONS if name != "sweep"]
     sections = args.sections or default
     if interpreting() and not set(sections) <= set(RUN_TRITON):
@@ -124,6 +125,8 @@ def run(args: Namespace) -> Record:
     record = Record(describe_machine(setup), measure_ceilings(setup), save=save)
     usual = [name for name in CASES if not ((args.quick or args.preset) and name in RESIDUAL_CASES)]
     chosen = [CASES[name] for name in args.cases or usual]
+    if device.type == "cpu" and not (args.tiny or args.preset or args.cases):
+        chosen.insert(1, cases.SMALL_STEP)
     if args.quick or args.no_compile:
         chosen = [replace(case, contenders=cases.EAGER) for case in chosen]
     isolated = device.type == "cuda" and sys.platform == "linux"
@@ -132,7 +135,8 @@ def run(args: Namespace) -> Record:
         plan = Plan(setup=setup, repeats=repeats, record=record, scratch=Path(scratch), isolated=isolated)
         for section in sections:
             if section == "cases":
-                measure_cases(chosen, plan)
+                with reusing_memory(device):  # as `train` does
+                    measure_cases(chosen, plan)
             else:
                 measure_section(section, plan)
     return record

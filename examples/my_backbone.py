@@ -11,6 +11,8 @@ import gaitformer
 
 @gaitformer.register("backbone", "mine")
 class Mine(nn.Module):
+    replayable = True  # it changes nothing in Python as it runs, so a GPU may replay it as a CUDA graph
+
     def __init__(self, width: int = 32) -> None:
         super().__init__()
         self.layers = nn.Sequential(

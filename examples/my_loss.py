@@ -11,6 +11,8 @@ import gaitformer
 
 @gaitformer.register("loss", "centre")
 class CentreLoss(nn.Module):
+    replayable = True  # it changes nothing in Python as it runs, so a GPU may replay it as a CUDA graph
+
     def __init__(self, classes: int, dim: int, power: float = 2.0) -> None:
         super().__init__()  # `classes` and `dim` are filled in for you; `power` is a setting
         self.centres, self.power = nn.Parameter(torch.zeros(classes, 1, dim)), power

@@ -13,13 +13,15 @@ import gaitformer
 class MyModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(1, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+        self.encoder = nn.Sequential(  # `fuse` finds the patterns in a Sequential
+            nn.Conv2d(1, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)
+        )
         self.project = nn.Linear(16 * 8, 32)
         self.tpa = gaitformer.TPA(channels=32, blocks=2, period=30, components=10)
         self.classifier = nn.Linear(32, 2)
 
     def forward(self, clips: Tensor) -> Tensor:
-        maps = F.max_pool2d(F.relu(self.norm(self.conv(clips.flatten(0, 1)[:, None]))), 2)
+        maps = self.encoder(clips.flatten(0, 1)[:, None])
         features = self.project(maps.flatten(1)).unflatten(0, clips.shape[:2])  # [N, T, C]
         return self.classifier(self.tpa(features[:, None])[:, 0, 0])  # one body part, one token
 

@@ -33,7 +33,8 @@ class Clips:
 
 def model_input(frames: Tensor) -> Tensor:
     """[..., 64, 64] in 0..255 -> [..., 64, 44] in 0..1."""
-    return frames[..., MARGIN:-MARGIN] / 255
+    cut = frames[..., MARGIN:-MARGIN]
+    return cut / 255 if cut.is_floating_point() else cut.to(torch.get_default_dtype()).div_(255)
 
 
 def tsn_indices(length: int, count: int, rng: np.random.Generator | None = None) -> NDArray[np.int64]:

@@ -57,7 +57,7 @@ class Embedder:
         graph = None
         if shape in self._graphs:
             try:
-                recorded = self._graphs.pop(shape) or Graph(self._embed, inputs, self.device)
+                recorded = self._graphs.pop(shape) or self._record(inputs)
             except CannotCapture as error:
                 warnings.warn(f"The model runs without CUDA graphs, since {error}.", stacklevel=2)
                 self.uses_graphs = False
@@ -68,6 +68,11 @@ class Embedder:
         if len(self._graphs) > _REMEMBERED_SHAPES:
             self._graphs.popitem(last=False)
         return embeddings
+
+    def _record(self, inputs: Inputs) -> "Graph":
+        if reason := graphs.obstacle(self.model):
+            raise CannotCapture(reason)
+        return Graph(self._embed, inputs, self.device)
 
     def _embed(self, *inputs: Any) -> Tensor:
         # Autocast's cache would hand a graph a cast weight that is freed later.

@@ -6,21 +6,40 @@ A replay runs the same kernels on the same memory. No Python runs, so the work m
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gait_kernels.backend import interpreting
 from gaitformer.errors import CannotCapture
+from gaitformer.fusion.layers import has_global_hooks, has_hooks, is_ours, overrides_methods
 
 Result = TypeVar("Result")
 
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and not interpreting()
+
+
+def obstacle(*parts: Any, declared: bool = False) -> str | None:
+    """Return why one of these modules, functions or optimisers may not be replayed, or None if all may.
+
+    Only its author knows whether a part counts or remembers anything in Python. So code that is neither
+    PyTorch's nor this project's must declare `replayable = True`, which also covers the modules inside it.
+    """
+    for part in (x.func if isinstance(x, partial) else x for x in parts):
+        is_module, vouched = isinstance(part, nn.Module), declared or getattr(part, "replayable", False)
+        if is_module and (has_hooks(part) or has_global_hooks()):
+            return "hooks must run at every step"
+        if not (vouched or (is_ours(part) and not (is_module and overrides_methods(part)))):
+            return f"{getattr(part, '__name__', type(part).__name__)} does not declare replayable = True"
+        if is_module and (reason := obstacle(*part.children(), declared=vouched)):
+            return reason
+    return None
 
 
 def capture(work: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], None]]:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from inspect import isfunction
+from inspect import isfunction, unwrap
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
 CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
-_PACKAGES = ("torch", "gaitformer", "gait_kernels")
+_PACKAGES = ("torch", "gaitformer", "gait_kernels", "contextlib")
 
 
 class Memory:
@@ -93,10 +93,11 @@ def overrides_methods(module: nn.Module) -> bool:
 
 def is_ours(part: Any) -> bool:
     """Whether all the code of a function, a module or an optimiser is PyTorch's or this project's."""
-    while isinstance(part, partial):
-        part = part.func
     functions = [part] if isfunction(part) else _methods(_classes([part]))
-    return all(x.__globals__["__name__"].partition(".")[0] in _PACKAGES for x in functions)
+    return all(
+        getattr(x, "__globals__", {}).get("__name__", "torch").partition(".")[0] in _PACKAGES
+        for x in (*functions, *map(unwrap, functions))
+    )
 
 
 def _classes(objects: Iterable[Any]) -> list[type]:
@@ -134,13 +135,14 @@ class Watch:
         values = [*chain.from_iterable(self._views), *map(type, self._modules)]
         return values + [x.__code__ for x in self._methods] + [x.get(name) for x, name in self._globals]
 
-    def has_changed(self) -> bool:
+    def has_changed(self, exactly: bool = False) -> bool:
+        """With `exactly`, a tensor that was replaced by one of the same shape counts too."""
         now, seen = self._look(), self._seen
         if len(now) != len(seen):
             return True
         if not all(map(is_, now, seen)):
             replaced = [(x, y) for x, y in zip(now, seen, strict=True) if x is not y]
-            if not all(isinstance(x, Tensor) and x.shape == _summary(y) for x, y in replaced):
+            if exactly or not all(isinstance(x, Tensor) and x.shape == _summary(y) for x, y in replaced):
                 return True
             self._seen = now
         return False

@@ -43,7 +43,8 @@ def survey(module: nn.Module, name: str = "", ruled: bool = False) -> dict[str, 
         if any(layer_kind(x) == "norm" for x in module.children()):
             found[name] = f"runs as written, since {type(module).__name__} has no rule"
     for own, child in module.named_children():
-        found |= survey(child, f"{name}.{own}".lstrip("."), ruled)
+        if not (isinstance(module, GaitModel) and own == "head"):  # its norms are of vectors
+            found |= survey(child, f"{name}.{own}".lstrip("."), ruled)
     return found
 
 
@@ -92,8 +93,8 @@ def has_fused_operations(model: GaitModel) -> bool:
 def left_alone(model: GaitModel) -> list[str]:
     """Return a line for each block or layer that runs unfused because it was changed or has no rule."""
     fates = survey(model).items() if is_fused(model) else ()
-    own = [(name, x) for name, x in fates if not (name.startswith("head") or x.endswith("runs as written"))]
-    return [f"{name or 'The model'}: {fate}." for name, fate in own if not fate.startswith("fused")]
+    own = [(name, x) for name, x in fates if not (x.startswith("fused") or x.endswith("runs as written"))]
+    return [f"{name or 'The model'}: {fate}." for name, fate in own]
 
 
 def count_winograd(folded: GaitModel) -> int:

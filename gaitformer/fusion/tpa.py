@@ -82,7 +82,9 @@ def stack_weights(blocks: Iterable[Any], heads: int, dtype: torch.dtype) -> list
 
     def after_norm(layer: str, norm: str) -> tuple[Tensor, Tensor]:
         weight = stack(f"{layer}.weight")
-        return weight * stack(f"{norm}.weight")[:, None], _apply(weight, stack(f"{layer}.bias"), stack(f"{norm}.bias"))
+        return weight * stack(f"{norm}.weight")[:, None], _apply(
+            weight, stack(f"{layer}.bias"), stack(f"{norm}.bias")
+        )
 
     query, query_bias = after_norm("attention.query", "attention_norm")
     up, up_bias = after_norm("ffn.0", "ffn_norm")
@@ -90,7 +92,16 @@ def stack_weights(blocks: Iterable[Any], heads: int, dtype: torch.dtype) -> list
     out_bias = _apply(out, stack("attention.out.bias"), stack("attention.value.bias"))
     width = out.shape[2] // heads
     key, value = (stack(f"attention.{x}.weight").view(-1, width, out.shape[2]) for x in ("key", "value"))
-    stacked = query, query_bias[:, :, None], key * width**-0.5, value, out, up, stack("ffn.2.weight"), *laterals[:1]
+    stacked = (
+        query,
+        query_bias[:, :, None],
+        key * width**-0.5,
+        value,
+        out,
+        up,
+        stack("ffn.2.weight"),
+        *laterals[:1],
+    )
     biases = out_bias, up_bias, stack("ffn.2.bias")  # the kernels add these in fp32
     by_block = [
         tensor.chunk(len(blocks)) for tensor in (*biases, *(x.to(dtype) for x in stacked), *laterals[1:])
@@ -147,6 +158,8 @@ def _queries(w: BlockWeights, normed: Tensor) -> Tensor:
 def _after_attention(w: BlockWeights, tokens: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
     """From each head's mix of frames: the tokens after attention, and the FFN's output without its bias."""
     streams, count, channels = tokens.shape
-    values = product(w.value, mixed.reshape(w.value.shape[0], count, channels).mT).view(streams, channels, count)
+    values = product(w.value, mixed.reshape(w.value.shape[0], count, channels).mT).view(
+        streams, channels, count
+    )
     tokens, normed = gait_kernels.add_norm(product(values.mT, w.out.mT), w.out_bias, tokens)
     return tokens, gait_kernels.bias_gelu(normed.bmm(w.up.mT), w.up_bias).bmm(w.down.mT)

@@ -18,10 +18,14 @@ def spans(total: int, most: int) -> list[slice]:
 
 
 def groups(clips: Steps, most: int) -> Iterator[Steps]:
-    """Whole clips, as many at a time as hold `most` frames."""
+    """Whole clips, as many at a time as hold `most` frames. On a CPU, each group is cut to its longest."""
     frames, numbers, lengths = clips
     for span in spans(len(frames), most // frames.shape[1]):
-        yield Steps(frames[span], numbers[span], None if lengths is None else lengths[span])
+        own, steps = None if lengths is None else lengths[span], frames.shape[1]
+        if own is not None and own.is_cpu:
+            shortest, steps = map(int, own.aminmax())
+            own = own if shortest < steps else None
+        yield Steps(frames[span, :steps], numbers[span, :steps], own)
 
 
 def singly(clips: Steps) -> Iterator[Steps]:
@@ -51,7 +55,7 @@ def join(chunks: list[Steps]) -> Steps:
     padded = [(*chunk, size, max(sizes) - size) for chunk, size in zip(chunks, sizes, strict=True)]
     features = torch.cat([F.pad(x, (0, 0, 0, gap)) if gap else x for x, _, _, _, gap in padded])
     numbers = torch.cat([F.pad(x, (0, gap)) for _, x, _, _, gap in padded])
-    if len(set(sizes)) == 1 and chunks[0].lengths is None:
+    if len(set(sizes)) == 1 and all(chunk.lengths is None for chunk in chunks):
         return Steps(features, numbers, None)
     lengths = [numbers.new_full(x.shape[:1], size) if own is None else own for x, _, own, size, _ in padded]
     return Steps(features, numbers, torch.cat(lengths))

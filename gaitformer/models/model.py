@@ -95,15 +95,19 @@ class GaitModel(nn.Module):
 
     def encode(self, frames: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None) -> Steps:
         """The features of each body part at each step of time, [N, P, T, C]."""
-        if self.config.motion_gap and frames.ndim == 4:  # before the chunks, which would part the pairs
-            frames = with_partners(frames, frame_numbers, self.config.motion_gap, lengths)
-        clips = Steps(frames, frame_numbers, lengths)
-        most = self._chunk_limit(frames) // self.largest_map
+        clips, most = Steps(frames, frame_numbers, lengths), self._chunk_limit(frames) // self.largest_map
         if not _in_chunks(self.backbone, frames.shape[0] * frames.shape[1], most):
-            return self._features(*clips)
+            return self._features(*self._prepared(clips))
         if frames.shape[1] <= most or self.reach is None:
-            return chunks.join([self._features(*group) for group in chunks.groups(clips, most)])
-        return chunks.join([self._encode_long(clip, most) for clip in chunks.singly(clips)])
+            return chunks.join([self._features(*self._prepared(x)) for x in chunks.groups(clips, most)])
+        return chunks.join([self._encode_long(self._prepared(clip), most) for clip in chunks.singly(clips)])
+
+    def _prepared(self, clips: Steps) -> Steps:
+        """Return whole clips as the backbone takes them: with zeros for padding, and in pairs if it asks."""
+        frames = fill_padding(clips.values[:, None], clips.lengths)[:, 0]
+        if self.config.motion_gap and frames.ndim == 4:
+            frames = with_partners(frames, clips.frame_numbers, self.config.motion_gap, clips.lengths)
+        return Steps(frames, *clips[1:])
 
     def aggregate(self, steps: Steps) -> Tensor:
         """Features [N, P, T, C] -> tokens [N, P, K, C]."""
@@ -164,7 +168,7 @@ class GaitModel(nn.Module):
         if self._learning():
             _refuse_padding(lengths, frames.shape[1])
             return Steps(frames, frame_numbers, None)
-        return Steps(fill_padding(frames[:, None], lengths)[:, 0], frame_numbers, lengths)
+        return Steps(frames, frame_numbers, lengths)
 
     @property
     def temporal(self) -> nn.Module:

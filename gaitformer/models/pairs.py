@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gait_kernels.backend import is_eager_cpu
 from gait_kernels.clips import valid_steps
 
 _BEYOND = 2**62  # the number of a padded frame: later than any frame
@@ -28,5 +29,8 @@ def partner_indices(frame_numbers: Tensor, gap: int, lengths: Tensor | None = No
 def with_partners(frames: Tensor, frame_numbers: Tensor, gap: int, lengths: Tensor | None = None) -> Tensor:
     """[N, T, H, W] -> [N, T, 2, H, W], channels-last: each frame, and its partner."""
     starts = torch.arange(frames.shape[0], device=frames.device)[:, None] * frames.shape[1]
-    partners = frames.flatten(0, 1)[starts + partner_indices(frame_numbers, gap, lengths)]
+    places = starts + partner_indices(frame_numbers, gap, lengths)
+    partners = frames.flatten(0, 1).index_select(0, places.flatten()).view(frames.shape)
+    if is_eager_cpu(frames) and frames.dtype == torch.float32:  # a third of the time that `stack` takes
+        return torch.view_as_real(torch.complex(frames, partners)).movedim(4, 2)
     return torch.stack([frames, partners], dim=4).movedim(4, 2)

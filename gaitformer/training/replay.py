@@ -1,17 +1,14 @@
 """Replays the whole training step as a CUDA graph, once that has been seen to equal an ordinary step.
 
 The first step is ordinary, and makes the optimiser's state. The second is ordinary too, and shows whether a
-step changes anything in Python, which a replay would not. The third is taken both ways from the same state.
+step sets attributes, which a replay would not. The third is taken both ways from the same state.
 The graph is recorded with another batch and another rate, so the comparison also shows that those reach it.
 """
 
 import gc
-import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as torch_optimizer
@@ -20,7 +17,7 @@ from gaitformer import distributed
 from gaitformer.errors import CannotCapture, Disagreement
 from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import check_close
-from gaitformer.fusion.layers import has_global_hooks, has_hooks, is_fused
+from gaitformer.fusion.layers import Watch, is_fused
 from gaitformer.training.step import Batch, Stepper
 
 # Of what a step changes in a tensor. Deterministic steps agree exactly; in others, atomics add in any order.
@@ -82,13 +79,15 @@ class Replayer:
         return {name: loss.clone() for name, loss in losses.items()}
 
     def _watched_step(self, batch: Batch, lr: float) -> Losses:
-        before, device = _python_state(self.stepper), self.stepper.device
+        watch, device = (
+            Watch([*self.stepper.model.modules(), *self.stepper.objective.modules()]),
+            self.stepper.device,
+        )
         if device.type == "cuda":  # in the first step, cuDNN may have tried algorithms with large workspaces
             torch.cuda.reset_peak_memory_stats(device)
         losses = self.stepper.step(batch, lr)
-        after = _python_state(self.stepper)
-        if changed := [name for name in after if not _is_same(before.get(name), after[name])]:
-            self._give_up(f"a step changes {changed[0][0]} in Python")
+        if watch.has_changed(exactly=True):
+            self._give_up("a step changes an attribute of the model or of a loss in Python")
         elif reason := _obstacle(self.stepper):
             self._give_up(reason)
         elif (
@@ -133,7 +132,6 @@ class Replayer:
 def _obstacle(stepper: Stepper) -> str | None:
     """What rules a graph out before any is recorded."""
     optimizer, batch = stepper.optimizer, stepper.config.batch
-    modules = [*stepper.model.modules(), *stepper.objective.modules()]
     weights = [x for group in optimizer.param_groups for x in group["params"]]
     hooks = [x._backward_hooks or x._post_accumulate_grad_hooks for x in weights]
     hooks += [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
@@ -142,10 +140,16 @@ def _obstacle(stepper: Stepper) -> str | None:
         "several processes share the batch": distributed.size() > 1,
         "torch.compile builds the model": stepper.network is not stepper.model,
         "the batch is split into micro-batches": stepper.chunk_count(batch.subjects * batch.sequences) > 1,
-        "hooks must run at every step": any(hooks) or any(map(has_hooks, modules)) or has_global_hooks(),
+        "hooks must run at every step": any(hooks),
         "the optimiser has neither fused=True nor capturable=True": not _can_be_captured(optimizer),
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    parts = (
+        stepper.model,
+        stepper.objective,
+        optimizer,
+        *(term for _, term in stepper.objective.terms.values()),
+    )
+    return next((reason for reason, holds in reasons.items() if holds), None) or graphs.obstacle(*parts)
 
 
 def _can_be_captured(optimizer: torch.optim.Optimizer) -> bool:
@@ -164,44 +168,6 @@ def capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     finally:
         for group in groups:
             group["capturable"] = False
-
-
-def _python_state(stepper: Stepper) -> dict[tuple[str, int], Any]:
-    """What a part could count or remember: its attributes, its code's variables, the random generators."""
-    optimizer, terms = stepper.optimizer, [term for _, term in stepper.objective.terms.values()]
-    scopes: list[tuple[str, Any]] = [("the optimiser's ", x) for x in optimizer.state.values()]
-    scopes += [("the optimiser's ", {**x, "lr": None}) for x in optimizer.param_groups]
-    for part in (*stepper.model.modules(), *stepper.objective.modules(), *terms):
-        code = type(part).forward if isinstance(part, nn.Module) else getattr(part, "func", part)
-        owner = f"{type(part).__name__}."
-        scopes += [
-            (owner, x)
-            for x in (getattr(part, "_buffers", {}), getattr(part, "__dict__", {}), vars(type(part)))
-        ]
-        scopes += [("the variable ", getattr(code, "__globals__", {})), ("the variable ", _closure(code))]
-    state = {
-        (f"{owner}{name}", index): value.copy() if type(value) in (list, dict) else value
-        for index, (owner, scope) in enumerate(scopes)
-        for name, value in scope.items()
-        if not str(name).startswith("__")
-    }
-    generators = random.getstate(), repr(np.random.get_state())
-    return state | {("the random generator", 0): repr(generators)}
-
-
-def _closure(code: Any) -> dict[str, Any]:
-    found = {}
-    for index, cell in enumerate(getattr(code, "__closure__", None) or ()):
-        with suppress(ValueError):  # an empty cell
-            found[code.__code__.co_freevars[index]] = cell.cell_contents
-    return found
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    if type(old) is type(new) and type(new) in (list, dict):
-        pairs = zip(*(x.values() if isinstance(x, dict) else x for x in (old, new)), strict=False)
-        return len(old) == len(new) and all(x is y for x, y in pairs)
-    return old is new or (isinstance(new, int | float | str) and type(old) is type(new) and old == new)
 
 
 class _Snapshot:

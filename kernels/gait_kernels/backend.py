@@ -56,6 +56,12 @@ def uses_triton(device: torch.device, products: bool = False) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and interpreting())
 
 
+def is_eager_cpu(maps: Tensor) -> bool:
+    """Whether `maps` holds values on a CPU, and nothing is recording the operations for another runtime."""
+    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not recording and type(maps) is Tensor and maps.is_cpu and maps.numel() > 0
+
+
 def is_eager_cpu_training(maps: Tensor) -> bool:
     """Whether a hand-written backward pays. torch.compile and torch.func get the reference instead."""
     wants_gradient = maps.requires_grad and torch.is_grad_enabled()

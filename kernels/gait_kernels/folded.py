@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gait_kernels import packed, winograd
-from gait_kernels.backend import dispatch, uses_triton
+from gait_kernels.backend import dispatch, is_eager_cpu, uses_triton
 from gait_kernels.batch_norm.op import Normalization, bias_coefficients
 from gait_kernels.convolution import Conv, convolve_pixels
 from gait_kernels.horizontal_pool import op as horizontal_pool
@@ -29,8 +29,11 @@ class FoldedLayer(NamedTuple):
 
     def convolve(self, maps: Tensor, slope: float = 1.0) -> Tensor:
         """The convolution and the norm, and LeakyReLU(slope)."""
-        if self.on_cpu is not None and packed.is_eager_cpu(maps):
-            return self.on_cpu(maps, slope)
+        ready = self.on_cpu if is_eager_cpu(maps) else None
+        if ready is not None and (
+            not isinstance(ready, winograd.Winograd) or winograd.suits(*maps.shape[2:])
+        ):
+            return ready(maps, slope)
         return activate_(self.conv.apply(maps), slope)
 
     def activate(self, maps: Tensor, slope: float, pool: int) -> Tensor:
@@ -57,19 +60,16 @@ class FoldedLayer(NamedTuple):
 
 def folding_pays_off(conv: Conv, maps: Tensor) -> bool:
     """Whether folding a norm for one call on a CPU saves more passes over maps than it spends on weights."""
-    return (
-        packed.is_eager_cpu(maps)
-        and math.prod(conv.output_shape(maps.shape)) >= 2**18 + 4 * conv.weight.numel()
-    )
+    return is_eager_cpu(maps) and math.prod(conv.output_shape(maps.shape)) >= 2**17 + conv.weight.numel()
 
 
 @torch.no_grad()
 def fold_layer(
     conv: Conv, norm: Any, size: Sequence[int], dtype: torch.dtype, grid: Grid | None = None
 ) -> FoldedLayer:
-    """For inputs of the height and width `size`, to give `dtype`. With their `grid`, it computes in int8.
+    """Return the layer that gives `dtype`. It takes inputs of any size, and is quickest at `size`.
 
-    `norm` may be None.
+    `norm` may be None. With the inputs' `grid`, it computes in int8.
     """
     wide = torch.promote_types(dtype, torch.float32)
     weight = conv.weight.to(wide)
@@ -83,7 +83,7 @@ def fold_layer(
     on_cpu: Any = None
     if grid is not None:
         on_cpu = Int8(conv._replace(weight=weight, bias=bias), grid, dtype)
-    elif packed.is_eager_cpu(folded.weight):
+    elif is_eager_cpu(folded.weight):
         on_cpu = winograd.Winograd(folded) if winograd.pays_off(folded, *size) else packed.Packed(folded)
     return FoldedLayer(folded, bias_coefficients(bias), on_cpu)
 
@@ -125,7 +125,7 @@ def _activate(maps: Tensor, layer: FoldedLayer, slope: float, pool: bool) -> Ten
 
 def _halve(maps: Tensor) -> Tensor:
     """A 2x2 max pool. PyTorch's own also finds the indices, but it is the one that an export should hold."""
-    if not packed.is_eager_cpu(maps):
+    if not is_eager_cpu(maps):
         return max_pool(maps, 2)
     pixels = to_pixels(maps)[:, : maps.shape[2] // 2 * 2, : maps.shape[3] // 2 * 2]
     pairs = torch.maximum(pixels[:, ::2], pixels[:, 1::2])
@@ -135,11 +135,13 @@ def _halve(maps: Tensor) -> Tensor:
 def _bands(maps: Tensor, layer: FoldedLayer, slope: float, steps: int, bands: Sequence[int]) -> Tensor:
     """All bands come from one pass over each row."""
     pixels = to_pixels(layer.convolve(maps, slope))
-    slow_amax = pixels.itemsize == 2 and packed.is_eager_cpu(pixels)  # it takes ten times as long as in fp32
+    slow_amax = pixels.itemsize == 2 and is_eager_cpu(pixels)  # it takes ten times as long as in fp32
     peaks = reduce(torch.maximum, pixels.unbind(2)) if slow_amax else pixels.amax(dim=2)
     wide, (rows, columns), parts = torch.promote_types(pixels.dtype, torch.float32), pixels.shape[1:3], []
-    means, peaks = pixels.sum(dim=2).to(wide) / columns, peaks.to(wide)
+    sums, peaks = pixels.sum(dim=2).to(wide), peaks.to(wide)
     for count in bands:
-        own_means, own_peaks = (x.unflatten(1, (count, -1)) for x in (means, peaks))
-        parts.append(means + peaks if count == rows else own_means.mean(dim=2) + own_peaks.amax(dim=2))
-    return torch.cat(parts, dim=1).to(pixels.dtype).unflatten(0, (-1, steps)).transpose(1, 2)
+        own_sums, own_peaks = (x.unflatten(1, (count, -1)) for x in (sums, peaks))
+        pair = (peaks, sums) if count == rows else (own_peaks.amax(dim=2), own_sums.mean(dim=2))
+        parts.append(torch.add(*pair, alpha=1 / columns))
+    features = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+    return features.to(pixels.dtype).unflatten(0, (-1, steps)).transpose(1, 2)

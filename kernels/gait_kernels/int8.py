@@ -4,6 +4,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gait_kernels.convolution import Conv, split_geometry
@@ -35,7 +36,11 @@ class Grid(NamedTuple):
 
 
 def _levels(pixels: Tensor, step: Tensor, zero: int) -> Tensor:
-    scaled = torch.addcmul(step.new_full([1], zero + 0.5), pixels, 1 / step).clamp_(0, _TOP)
+    rows, factors = (
+        pixels.flatten(-2),
+        (1 / step).repeat(pixels.shape[-2]),
+    )  # vectorised, for few channels too
+    scaled = torch.addcmul(step.new_full([1], zero + 0.5), rows, factors).clamp_(0, _TOP).view(pixels.shape)
     return scaled.to(torch.int16).to(torch.uint8)  # PyTorch takes seven times as long to do it in one step
 
 
@@ -72,12 +77,18 @@ class Int8:
     """A 2D or 3D `conv` in fp32 with one group, for inputs on `grid`. Its floats come out in `dtype`."""
 
     def __init__(self, conv: Conv, grid: Grid, dtype: torch.dtype, limit: int | None = None) -> None:
-        self.conv, self.grid, self.dtype, self._weight = conv, grid, dtype, Reordered()
+        self.conv, self.grid, self.dtype, self._weights = conv, grid, dtype, (Reordered(), Reordered())
         weight, limit = to_pixels(conv.weight).flatten(1, -2), limit or weight_limit()  # [O, taps, C]
         stepped = weight * grid.step
         self._scale = stepped.abs().amax(dim=(1, 2)).clamp(min=1e-30) / limit
         integers = _round_taps(stepped / self._scale[:, None, None]).clamp_(-limit, limit)
-        self._integers = integers.mT.reshape(conv.weight.shape).to(torch.int8).contiguous()
+        self._integers = conv._replace(
+            weight=integers.mT.reshape(conv.weight.shape).to(torch.int8).contiguous()
+        )
+        self._paired, self._zeros = (
+            _on_column_pairs(self._integers),
+            torch.zeros(len(weight), dtype=torch.long),
+        )
         # A silhouette is mostly background, whose rounding errors are all alike. The bias makes up for them.
         self._bias = (weight.sum(dim=1) * grid.mean).sum(dim=1) + (0 if conv.bias is None else conv.bias)
         self._bias -= (integers.sum(dim=1) * grid.rounded_mean / grid.step).sum(dim=1) * self._scale
@@ -91,12 +102,28 @@ class Int8:
         return self._run(maps, self._scale / grid.step, self._bias / grid.step, grid.zero, None)
 
     def _run(self, maps: Tensor, scale: Tensor, bias: Tensor, zero: int, dtype: torch.dtype | None) -> Tensor:
-        levels = maps if maps.dtype == torch.uint8 else self.grid.round(maps)
-        onednn, geometry, own = torch.ops.onednn, (*split_geometry(self.conv.geometry()), 1), self.grid.zero
-        reorder = partial(onednn.qconv_prepack, self._integers, scale, 1.0, own, *geometry, levels.shape)
-        weights = self._weight.for_input(levels, reorder), scale, torch.zeros_like(scale, dtype=torch.long)
+        levels, conv = maps if maps.dtype == torch.uint8 else self.grid.round(maps), self._integers
+        if self._paired is not None and levels.shape[3] % 2 == 0:
+            pixels = to_pixels(levels)
+            levels, conv = to_maps(pixels.reshape(*pixels.shape[:2], -1, 2 * pixels.shape[3])), self._paired
+        onednn, geometry, own = torch.ops.onednn, (*split_geometry(conv.geometry()), 1), self.grid.zero
+        reorder = partial(onednn.qconv_prepack, conv.weight, scale, 1.0, own, *geometry, levels.shape)
+        weight = self._weights[conv is self._paired].for_input(levels, reorder)
         output: Any = 1.0, zero, dtype, "none", (), None  # its scale, zero and type, and no activation
-        return onednn.qconv_pointwise(levels, 1.0, own, *weights, bias, *geometry, *output)
+        return onednn.qconv_pointwise(levels, 1.0, own, weight, scale, self._zeros, bias, *geometry, *output)
+
+
+def _on_column_pairs(conv: Conv) -> Conv | None:
+    """Return the same convolution for an input whose neighbouring columns are joined as channels, if it pays.
+
+    The processor multiplies four input channels at once, so a first layer with one or two wastes the rest.
+    """
+    (*_, channels, _, taps), (stride, padding, dilation) = conv.weight.shape, split_geometry(conv.geometry())
+    if conv.weight.ndim != 4 or channels > 2 or (stride[1], padding[1] % 2, dilation[1]) != (2, 0, 1):
+        return None
+    pixels = F.pad(to_pixels(conv.weight), (0, 0, 0, taps % 2))
+    weight = to_maps(pixels.reshape(*pixels.shape[:2], -1, 2 * channels)).contiguous()
+    return Conv(weight, None, (stride[0], 1), (padding[0], padding[1] // 2), dilation)
 
 
 @cache

@@ -21,12 +21,6 @@ def has_onednn(dtype: torch.dtype) -> bool:
     return dtype in (torch.float32, torch.int8)
 
 
-def is_eager_cpu(maps: Tensor) -> bool:
-    """Whether `maps` holds values on a CPU, and nothing is recording the operations for another runtime."""
-    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not recording and type(maps) is Tensor and maps.is_cpu and maps.numel() > 0
-
-
 class Reordered:
     """A weight in oneDNN's layout. The best layout depends on the input's size, so it follows the largest."""
 
@@ -57,5 +51,6 @@ class Packed:
         onednn, conv, geometry = torch.ops.mkldnn, self.conv, self._geometry
         reorder = partial(onednn._reorder_convolution_weight, conv.weight, *geometry, maps.shape)
         weight = self._weight.for_input(maps, reorder)
-        after: tuple[str, list[float]] = ("none", []) if slope == 1 else ("leaky_relu", [slope])
-        return onednn._convolution_pointwise(maps, weight, conv.bias, *geometry, *after, None)
+        after: tuple[str, list[float]] = ("none", []) if slope in (0, 1) else ("leaky_relu", [slope])
+        maps = onednn._convolution_pointwise(maps, weight, conv.bias, *geometry, *after, None)
+        return maps.relu_() if slope == 0 else maps  # oneDNN's own ReLU turns NaN into 0

@@ -28,7 +28,11 @@ def pays_off(conv: Conv, height: int, width: int) -> bool:
     outputs, inputs, *size = conv.weight.shape
     usual = size == [3, 3] and conv.geometry() == [1] * 7 and conv.weight.dtype == torch.float32
     wide = outputs >= 128 and inputs >= 64 and outputs % 16 == inputs % 16 == 0
-    return usual and wide and min(height, width) >= 3 and height * width <= 256 and has_onednn(torch.float32)
+    return usual and wide and suits(height, width) and has_onednn(torch.float32)
+
+
+def suits(height: int, width: int) -> bool:
+    return min(height, width) >= 3 and height * width <= 256
 
 
 class Winograd:

@@ -48,11 +48,7 @@ def test_it_keeps_the_weights_it_was_given_and_leaves_the_model_alone(fused):
 def test_nothing_is_derived_from_the_weights_again(monkeypatch):
     embedder = Embedder(used_model(True, "cpu"))
     embedder(*clips("cpu"))
-    for name in (
-        "fusion.chain.fold_layer",
-        "models.temporal.positions.AFPE.forward",
-        "fusion.tpa.stack_weights",
-    ):
+    for name in ("fusion.chain.fold_layer", "fusion.tpa.stack_weights", "fusion.transform._new_plan"):
         monkeypatch.setattr(f"gaitformer.{name}", lambda *_: pytest.fail("derived again"))
     assert embedder(*clips("cpu")).shape == (2, 3, 8)
 
@@ -104,11 +100,22 @@ def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch, factor):
         embedder(*batch)
 
 
-def test_a_model_that_cannot_be_captured_says_so_and_runs_plainly(graphs):
+class Rescaled(torch.nn.Module):
+    def forward(self, x):
+        return x / x.abs().max().item()
+
+
+@pytest.mark.parametrize(
+    "reason", ["hooks must run", "Rescaled does not declare", "it reads a tensor's values"]
+)
+def test_a_model_that_cannot_be_captured_says_so_and_runs_plainly(graphs, reason):
     embedder, captures = graphs
-    embedder.model.head.register_forward_hook(lambda _, __, y: y / y.abs().max().item())
+    embedder.model.backbone.stages.append(layer := Rescaled())
+    layer.replayable = "declare" not in reason
+    if "hooks" in reason:
+        layer.register_forward_hook(lambda *_: None)
     batches = [clips(embedder.device) for _ in range(3)]
-    with pytest.warns(UserWarning, match="without CUDA graphs, since it reads a tensor's values") as warned:
+    with pytest.warns(UserWarning, match=f"without CUDA graphs, since {reason}") as warned:
         results = [embedder(*batch) for batch in batches]
     assert len(warned) == 1 and captures == []
     torch.testing.assert_close(results, [embedder(*batch) for batch in batches])

@@ -1,4 +1,4 @@
-"""What only our own residual backbones get: forked outputs, and the fused maximum over time."""
+"""Our residual backbones: forked outputs, and the fused maximum over time."""
 
 from copy import deepcopy
 
@@ -15,6 +15,7 @@ from gaitformer.fusion.report import operations_run
 from gaitformer.models.backbones.gaitbase import Block
 from gaitformer.models.layers import Peak
 from tests.fusion.test_fuse import assert_same, results
+from tests.fusion.test_rules import edit_source
 from tests.variants import variant_config
 
 FRAMES = torch.rand(2, 3, 64, 44, generator=torch.Generator().manual_seed(0))
@@ -59,9 +60,8 @@ def test_a_block_of_the_user_s_sees_the_whole_gradient_of_its_input(triton_devic
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
-def test_an_edit_to_the_maximum_s_code_takes_effect(monkeypatch):
-    monkeypatch.setattr(
-        Peak.forward, "__code__", (lambda _, x, lengths: x.mean(dim=1, keepdim=True)).__code__
-    )
+@pytest.mark.filterwarnings("ignore:Peak runs unfused")
+def test_an_edit_to_the_maximum_s_source_takes_effect(monkeypatch):
+    edit_source(monkeypatch, Peak.forward, lambda self, x, lengths=None: x.mean(dim=1, keepdim=True))
     plain = small("gaitbase").double()
     assert_same(fuse(deepcopy(plain)), plain, FRAMES.double())

@@ -1,6 +1,7 @@
 """Replayed steps train as ordinary ones do, and whatever a replay would miss rules the graph out."""
 
 import gc
+import itertools
 import random
 import weakref
 from functools import partial
@@ -26,7 +27,6 @@ PARTS = {
     "head": {"embedding_dim": 8},
 }
 MODEL = ModelConfig(classes=4, bands=[2, 1], values=PARTS)
-calls = 0
 
 
 @pytest.fixture
@@ -53,11 +53,7 @@ def train(edit=None, traced=False, lengths=(3,) * 5, dtype=torch.float32, **sett
 
 
 def assert_trains_as_ordinary_steps_do(**options):
-    global calls
-    results = []
-    for traced in (True, False):
-        calls = 0
-        results.append(train(traced=traced, **options))
+    results = [train(traced=traced, **options) for traced in (True, False)]
     torch.testing.assert_close(results[1][0], results[0][0], rtol=0, atol=0)
     assert results[0][1] == ["Steps are not replayed as a CUDA graph, since they are profiled."]
     return results[1][1:]
@@ -151,11 +147,17 @@ class Scaled(nn.Module):
         return x * self.factor(self, x)
 
 
+class Declared(Scaled):
+    replayable = True
+
+
 class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = itertools.count()
+
     def forward(self, x):
-        global calls
-        calls += 1
-        return x * (1 + (calls > 4))
+        return x * (1 + (next(self.steps) > 3))
 
 
 def add(layer):
@@ -163,7 +165,26 @@ def add(layer):
 
 
 def scaled(factor):
-    return add(lambda: Scaled(factor))
+    return add(lambda: Declared(factor))
+
+
+class Warmed(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+
+
+def own_forward():
+    (layer := nn.ReLU()).forward = torch.tanh
+    return layer
+
+
+def test_a_part_that_declares_it_is_replayed_with_the_modules_inside_it(graphs):
+    def declared():
+        (outer := nn.Sequential(Scaled(lambda *_: 2))).replayable = True
+        return outer
+
+    assert assert_trains_as_ordinary_steps_do(edit=add(declared))[1].replays
 
 
 OBSTACLES = {
@@ -171,10 +192,12 @@ OBSTACLES = {
     "hooks must run at": lambda stepper: stepper.model.head.classifier.register_hook(lambda _: None),
     "hooks must run at every": lambda stepper: stepper.optimizer.register_step_post_hook(lambda *_: None),
     "the optimiser has neither": use_sgd,
-    "changes Scaled.count": scaled(lambda m, _: setattr(m, "count", m.count + 1) or 1 + (m.count > 4)),
-    "changes Scaled.level": scaled(lambda m, _: setattr(m, "level", m.level * 1.1) or m.level),
-    "changes the variable calls": add(Annealed),
-    "changes the random generator": scaled(lambda *_: random.random()),
+    "changes an attribute": scaled(lambda m, _: setattr(m, "count", m.count + 1) or 1 + (m.count > 4)),
+    "changes an attribute of": scaled(lambda m, _: setattr(m, "level", m.level * 1.1) or m.level),
+    "Annealed does not declare": add(Annealed),
+    "Scaled does not declare": add(lambda: Scaled(lambda *_: random.random())),
+    "Warmed does not declare": lambda stepper: setattr(stepper.optimizer, "__class__", Warmed),
+    "ReLU does not declare": add(own_forward),
     "reads a tensor's values": scaled(lambda _, x: 1 / x.max().item()),
     "reads a tensor's values on": scaled(lambda _, x: x[x > 0].mean()),
     "copies a tensor": scaled(lambda _, x: torch.tensor([2.0], device=x.device)),

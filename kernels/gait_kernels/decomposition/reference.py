@@ -7,7 +7,7 @@ from torch import Tensor
 from gait_kernels.clips import fill_padding, known_true
 from gait_kernels.decomposition.windows import trend_windows
 
-_MAX_MATRIX_STEPS = 512
+MAX_MATRIX_STEPS = 512
 
 
 def averaging_matrix(windows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -23,7 +23,7 @@ def decompose(
     """trend = A frames and seasonal = frames - trend."""
     windows = trend_windows(frame_numbers, period, lengths)
     frames = fill_padding(frames, lengths)
-    if known_true(frames.shape[2] > _MAX_MATRIX_STEPS):
+    if known_true(frames.shape[2] > MAX_MATRIX_STEPS):
         trend = _running_means(frames, windows)
     else:
         trend = torch.einsum("nts,npsc->nptc", averaging_matrix(windows, frames.dtype), frames).contiguous()

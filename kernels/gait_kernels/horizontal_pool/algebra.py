@@ -37,7 +37,10 @@ class _Bands(torch.autograd.Function):
         means, peaks = F.avg_pool2d(maps, (1, width)), F.max_pool2d(maps, (1, width))
         ctx.save_for_backward(maps, peaks)
         ctx.bands = bands
-        parts = [F.avg_pool2d(means, (height // n, 1)) + F.max_pool2d(peaks, (height // n, 1)) for n in bands]
+        parts = [
+            _of_rows(F.avg_pool2d, means, height // n) + _of_rows(F.max_pool2d, peaks, height // n)
+            for n in bands
+        ]
         return torch.cat([to_pixels(part)[:, :, 0] for part in parts], dim=1)
 
     @staticmethod
@@ -50,12 +53,20 @@ class _Bands(torch.autograd.Function):
         to_each, to_peaks = torch.zeros_like(peaks), torch.zeros_like(peaks)
         for count, of_bands in zip(ctx.bands, grad.split(list(ctx.bands), dim=1), strict=True):
             rows, g = height // count, to_maps(of_bands[:, :, None].contiguous())
+            if rows == 1:
+                to_each.add_(g, alpha=1 / width)
+                to_peaks.addcdiv_(g, ties)
+                continue
             highest = _to_rows(F.max_pool2d(peaks, (rows, 1)), rows)
             reaches = torch.eq(peaks, highest, out=torch.empty_like(peaks))
             band_ties = F.avg_pool2d(reaches * ties, (rows, 1), divisor_override=1)
             to_each.add_(_to_rows(g, rows), alpha=1 / (rows * width))
             to_peaks.addcmul_(reaches, _to_rows(g / band_ties, rows))  # split evenly, as `amax` does
         return torch.addcmul(to_each, at_peak, to_peaks, out=at_peak), None
+
+
+def _of_rows(pool: Any, of_rows: Tensor, rows: int) -> Tensor:
+    return of_rows if rows == 1 else pool(of_rows, (rows, 1))
 
 
 def _to_rows(of_bands: Tensor, rows: int) -> Tensor:

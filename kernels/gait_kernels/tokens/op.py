@@ -59,7 +59,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
     PyTorch's own gradient would be contiguous, and the layer before would have to copy it.
     """
-    return dispatch(_Product.apply if torch.compiler.is_compiling() else _product, reference.product, left, right, bias)
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return dispatch(_Product.apply, reference.product, left, right, bias)
+    return _product(left, right, bias)
 
 
 def _check(update: Tensor, bias: Tensor, tokens: Tensor) -> None:
@@ -92,7 +94,9 @@ _product = quick_apply(_Product)
 
 def _cast(tensors: tuple[Tensor, ...], *likes: Tensor) -> Any:
     """Give results their dtypes back, since the interpreter widens bf16."""
-    return tuple(x if x.dtype == like.dtype else x.to(like.dtype) for x, like in zip(tensors, likes, strict=True))
+    return tuple(
+        x if x.dtype == like.dtype else x.to(like.dtype) for x, like in zip(tensors, likes, strict=True)
+    )
 
 
 @operator("add_norm")

@@ -17,6 +17,7 @@ from gait_kernels.backend import dispatch, uses_triton, without_autocast
 from gait_kernels.clips import STEP_TILE, check_clips, check_like, known_true
 from gait_kernels.cross_attention.op import cross_attend
 from gait_kernels.decomposition.op import decompose
+from gait_kernels.decomposition.reference import MAX_MATRIX_STEPS
 from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import launch
 from gait_kernels.operators import operator
@@ -38,7 +39,7 @@ def open_streams(
 ) -> Streams:
     """Add positions, and split off the trend, for `blocks` calls of the result's `attend`.
 
-    Up to 32 frames, the three operations are merged. Longer clips go through them one by one.
+    The three operations are merged for up to 32 frames in Triton, and up to 512 in PyTorch operations.
 
     Args:
         frames, table, frame_numbers, lengths: as for `add_position`. Frame numbers never decrease.
@@ -56,12 +57,13 @@ def open_streams(
         raise ValueError(f"heads, tokens and blocks must be at least 1, got {heads}, {tokens} and {blocks}")
     clips, parts, steps, channels = frames.shape
     shape, device = (2, heads, clips, parts, tokens, channels), frames.device
-    merged = known_true(steps <= STEP_TILE)
-    takes_factors = merged and uses_triton(device, products=True)
+    in_triton = uses_triton(device, products=True)
+    merged = known_true(steps <= (STEP_TILE if in_triton else MAX_MATRIX_STEPS))
+    takes_factors = merged and in_triton
     arguments = (frames, table, frame_numbers, lengths, tokens)
     if merged:
-        in_triton = partial(_in_triton, heads=heads, blocks=blocks)
-        streams = dispatch(in_triton, algebra.open_streams, *arguments, products=True)
+        kernels = partial(_in_triton, heads=heads, blocks=blocks)
+        streams = dispatch(kernels, algebra.open_streams, *arguments, products=True)
     else:
         with without_autocast(frames):
             streams = reference.open_streams(*arguments, (position_add.add_position, decompose, cross_attend))
