@@ -31,7 +31,8 @@ def obstacle(*parts: Any, declared: bool = False) -> str | None:
     Only its author knows whether a part counts or remembers anything in Python. So code that is neither
     PyTorch's nor this project's must declare `replayable = True`, which also covers the modules inside it.
     """
-    for part in (x.func if isinstance(x, partial) else x for x in parts):
+    for given in parts:
+        part: Any = given.func if isinstance(given, partial) else given
         is_module, vouched = isinstance(part, nn.Module), declared or getattr(part, "replayable", False)
         if is_module and (has_hooks(part) or has_global_hooks()):
             return "hooks must run at every step"

@@ -149,7 +149,7 @@ def _plan(module: nn.Module, method: str, arguments: Arguments) -> _Plan:
     plans, key = memory(module).plans, (method, torch.is_grad_enabled(), call_form(arguments))
     owner, watch, plan = plans.get(key, (None, None, None))
     if owner is not module or watch.has_changed():  # nn.DataParallel's replicas share one Memory
-        plan = _new_plan(module, method, arguments, watched := [])
+        plan = _new_plan(module, method, arguments, watched := list[nn.Module]())
         plans[key] = module, Watch(watched), plan
     return plan
 

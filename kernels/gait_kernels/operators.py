@@ -63,6 +63,6 @@ def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
 
 
 def _is_observed(first: Tensor) -> bool:
-    modes = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    modes = torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
     recorded = torch.autograd._profiler_enabled() or torch._C._is_tracing()
     return modes or recorded or type(first) not in (Tensor, nn.Parameter)
