@@ -8,6 +8,7 @@ examples:
 
 import os
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from dataclasses import replace
@@ -131,7 +132,8 @@ def run(args: Namespace) -> Record:
         chosen = [replace(case, contenders=cases.EAGER) for case in chosen]
     isolated = device.type == "cuda" and sys.platform == "linux"
     repeats = args.repeats or (3 if args.quick else 5)
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* runs unfused")  # or the plain model would be timed as fused
         plan = Plan(setup=setup, repeats=repeats, record=record, scratch=Path(scratch), isolated=isolated)
         for section in sections:
             if section == "cases":

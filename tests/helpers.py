@@ -66,3 +66,15 @@ def run_cells_here(cells, work, jobs):
     from gaitformer.console import exit_status
 
     return [cell for cell in cells if exit_status(partial(work, cell, 0))]
+
+
+def break_kernel(monkeypatch, name, faulty):
+    """As a wrong kernel would, this spares fp64, in which `fuse` checks its rules on PyTorch's operations."""
+    import gait_kernels
+
+    right = getattr(gait_kernels, name)
+
+    def chosen(first, *others, **options):
+        return (right if first.itemsize == 8 else partial(faulty, right))(first, *others, **options)
+
+    monkeypatch.setattr(gait_kernels, name, chosen)

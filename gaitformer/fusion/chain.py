@@ -19,8 +19,8 @@ from torch._subclasses import FakeTensor
 from gait_kernels import Conv, Fork, is_stem, uses_triton
 from gait_kernels.backend import is_eager_cpu
 from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.folded import fold_layer, folding_pays_off
-from gaitformer.fusion.layers import memory, remembered
+from gait_kernels.folded import fold_layer
+from gaitformer.fusion.layers import is_frozen, memory, remembered
 from gaitformer.fusion.operation import Norm, Operation
 from gaitformer.fusion.steps import Flow, Step
 from gaitformer.models.layers import check_bands, compute_dtype
@@ -48,6 +48,7 @@ class Chain(Step):
     bands: Any = None
     peak: Any = None
     next_conv: Any = None  # the convolution that reads the result
+    fewest_values: float = math.inf  # in an input from which a CPU gains by folding the norm at each call
     forks: bool = False  # the result has two readers, and both only read
 
     def run(self, flow: Flow) -> None:
@@ -67,9 +68,9 @@ class Chain(Step):
         """Return the operation up to the norm. If there is none, run those layers plainly instead."""
         conv, convolved, flow.convolved = self.conv, flow.convolved, None
         flow.must_copy = flow.must_copy and conv is None
-        if convolved is None and not self._fits(flow.maps):
+        if convolved is None and (self._gains_nothing(flow) or not self._fits(flow.maps)):
             for layer in (conv, self.norm):
-                flow.maps = flow.maps if layer is None else layer(flow.settled())
+                flow.maps = flow.maps if layer is None else layer.forward(flow.settled())
             return None
         norm = None if self.norm is None else Norm(self.norm)
         if conv is not None:
@@ -85,6 +86,13 @@ class Chain(Step):
             return None
         flow.channels_last = _plain_layout(flow)
         return Operation(flow.maps, norm=norm)
+
+    def _gains_nothing(self, flow: Flow) -> bool:
+        """Whether a CPU would run the layers' own operations anyway. Calling the layers is then quicker."""
+        maps, has_own_form = flow.maps, self.bands is not None or (self.pool == 2 and torch.is_grad_enabled())
+        if has_own_form or flow.log is not None or is_frozen(self.conv) or not is_eager_cpu(maps):
+            return False
+        return maps.numel() < self.fewest_values and not uses_triton(maps.device)
 
     def _fits(self, maps: Any) -> bool:
         conv, norm = self.conv, self.norm
@@ -102,14 +110,15 @@ class Chain(Step):
 
     def _with_convolution(self, maps: Tensor, norm: Norm | None) -> Operation | None:
         """Return an operation that includes the convolution, if that can be folded or is a stem."""
-        layer, grid, conv = self.conv, _grid(self.conv), _as_conv(self.conv)
+        layer, grid, conv = self.conv, _grid(self.conv), as_conv(self.conv)
         dtype, in_triton = compute_dtype(conv.weight), uses_triton(maps.device)
         weights = [conv.weight, conv.bias] + ([] if norm is None else [norm.weight, norm.bias])
         folds = maps.ndim == 4 and not _want_gradient(maps, *weights) and (norm is None or not norm.training)
-        if memory(layer) is not None and memory(layer).frozen:
+        if is_frozen(layer):
             folds = folds and (norm is not None or is_eager_cpu(maps))
         else:
-            folds = folds and norm is not None and not in_triton and folding_pays_off(conv, maps)
+            folds = folds and norm is not None and not in_triton and is_eager_cpu(maps)
+            folds = folds and maps.numel() >= self.fewest_values
         if folds or grid is not None:
             key = self.norm, dtype, maps.device
             folded = remembered(layer, key, lambda: fold_layer(conv, norm, maps.shape[2:], dtype, grid))
@@ -141,7 +150,7 @@ class Chain(Step):
                 operation.next_grid = grid
         elif self.slope is not None and uses_triton(maps.device) and _want_gradient(maps, self.norm.weight):
             spans = not self.joins and _reads(self.next_conv, shape, maps.dtype)
-            operation.next_conv = _as_conv(self.next_conv) if spans else Fork() if self.forks else None
+            operation.next_conv = as_conv(self.next_conv) if spans else Fork() if self.forks else None
         return []
 
 
@@ -189,7 +198,7 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.stride(-1) >= x.shape[1] and math.prod(x.shape[1:]) > 1
 
 
-def _as_conv(layer: Any) -> Conv:
+def as_conv(layer: Any) -> Conv:
     return Conv(layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 

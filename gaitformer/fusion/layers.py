@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
 CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
-_PACKAGES = ("torch", "gaitformer", "gait_kernels", "contextlib")
+_PACKAGES = ("torch", "gaitformer", "gait_kernels", "contextlib", "typing_extensions")  # the last two wrap
 
 
 class Memory:
@@ -40,6 +40,10 @@ def memory(module: nn.Module) -> Any:
 
 def is_fused(module: nn.Module) -> bool:
     return memory(module) is not None
+
+
+def is_frozen(module: nn.Module | None) -> bool:
+    return module is not None and getattr(memory(module), "frozen", False)
 
 
 def log_of(module: nn.Module) -> list[Any] | None:

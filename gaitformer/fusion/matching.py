@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.modules.utils import _pair
 
 from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.folded import fewest_values_to_fold
 from gaitformer.fusion import checking
-from gaitformer.fusion.chain import Chain
+from gaitformer.fusion.chain import Chain, as_conv
 from gaitformer.fusion.layers import is_untouched, memory
 from gaitformer.fusion.rules import BANDS, PEAK
 from gaitformer.fusion.steps import Call, Join, Split, Step, ToClips, as_steps
@@ -122,6 +123,8 @@ def _chain(steps: list[Any], kinds: list[str | None]) -> tuple[Chain, int]:
             found[kind] = getattr(steps[len(found)], "layer", None)
     start, end = ("conv" in found) + ("norm" in found), len(found)
     chain = Chain(found.get("conv"), found.get("norm"), steps[start:end], joins="join" in found)
+    if start == 2:
+        chain.fewest_values = fewest_values_to_fold(as_conv(chain.conv), "pool" in found)
     if "activation" in found:
         is_leaky = isinstance(found["activation"], nn.LeakyReLU)
         chain.slope = found["activation"].negative_slope if is_leaky else 0.0

@@ -11,7 +11,7 @@ from torch import Tensor
 from gait_kernels import packed, winograd
 from gait_kernels.backend import dispatch, is_eager_cpu, uses_triton
 from gait_kernels.batch_norm.op import Normalization, bias_coefficients
-from gait_kernels.convolution import Conv, convolve_pixels
+from gait_kernels.convolution import Conv, convolve_pixels, split_geometry
 from gait_kernels.horizontal_pool import op as horizontal_pool
 from gait_kernels.int8 import Grid, Int8
 from gait_kernels.maps import to_maps, to_pixels
@@ -58,9 +58,12 @@ class FoldedLayer(NamedTuple):
         return _halve(levels) if pool == 2 else levels
 
 
-def folding_pays_off(conv: Conv, maps: Tensor) -> bool:
-    """Whether folding a norm for one call on a CPU saves more passes over maps than it spends on weights."""
-    return is_eager_cpu(maps) and math.prod(conv.output_shape(maps.shape)) >= 2**17 + conv.weight.numel()
+def fewest_values_to_fold(conv: Conv, pooled: bool) -> int:
+    """Return how large an input must be for a CPU to gain by folding a norm for that one call."""
+    outputs, inputs = conv.weight.shape[0], conv.weight.shape[1] * conv.groups
+    shrinks = math.prod(split_geometry(conv.geometry())[0])
+    beyond_weights = 2**17 if pooled or winograd.pays_off(conv, 3, 3) else 2**20  # outputs, as measured
+    return (beyond_weights + conv.weight.numel()) * inputs * shrinks // outputs
 
 
 @torch.no_grad()

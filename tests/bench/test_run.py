@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import gait_kernels
 from bench import cases, commands
 from bench.cases import CASES, Case, Contender, Work
 from bench.measure import peak_bytes
@@ -9,6 +8,7 @@ from bench.report import plot, read_record
 from bench.run import main
 from gaitformer import Embedder
 from gaitformer.devices import pick_device
+from tests.helpers import break_kernel
 from tests.processes import ROOT, run_python
 
 # On the CPU also where there is a GPU: at this size, a GPU's peaks would be cuDNN's workspace.
@@ -95,10 +95,13 @@ def test_16_bits_are_checked_against_fp32(measured):
 
 @pytest.fixture
 def wrong_tpa(monkeypatch):
-    right = gait_kernels.open_streams
-    monkeypatch.setattr(
-        gait_kernels, "open_streams", lambda x, *args, **kwargs: right(2 * x, *args, **kwargs)
-    )
+    break_kernel(monkeypatch, "open_streams", lambda right, x, *args, **kwargs: right(2 * x, *args, **kwargs))
+
+
+def test_a_model_whose_rule_is_refused_is_not_timed_as_fused(monkeypatch, measured):
+    monkeypatch.setattr("gaitformer.fusion.checking.difference", lambda *_: "the output")
+    status, record = measured("--quick", "--cases", "tpa")
+    assert (status, column(record["cases"], "Path")) == (1, ["reference"])
 
 
 def test_a_wrong_path_is_not_timed_and_loses_no_other(wrong_tpa, measured):

@@ -131,7 +131,10 @@ def check(seed, device, dtype, tolerance):
 
 @pytest.mark.filterwarnings("error:.* runs unfused")
 @pytest.mark.parametrize("first", [0, 100])
-def test_a_fused_network_computes_what_the_plain_one_does(first):
+def test_a_fused_network_computes_what_the_plain_one_does(first, monkeypatch):
+    if first:  # as for large maps
+        monkeypatch.setattr("gaitformer.fusion.chain.Chain._gains_nothing", lambda *_: False)
+        monkeypatch.setattr("gaitformer.fusion.matching.fewest_values_to_fold", lambda *_: 0)
     assert sum(check(seed, "cpu", torch.float64, 1e-7) for seed in range(first, first + 100)) > 40
 
 

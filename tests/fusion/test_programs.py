@@ -131,7 +131,7 @@ def test_a_program_gets_the_plain_result(name, in_triton, request, monkeypatch):
     device = request.getfixturevalue("triton_device") if in_triton else "cpu"
     if name == "from_two_threads" and in_triton and device.type == "cpu":
         pytest.skip("Triton's interpreter runs in one thread")
-    monkeypatch.setattr("gaitformer.fusion.chain.folding_pays_off", lambda *_: True)
+    monkeypatch.setattr("gaitformer.fusion.matching.fewest_values_to_fold", lambda *_: 0)
     plain, x = Network().to(device), MAPS.to(device)
     got, expected = (PROGRAMS[name](model, x) for model in (fuse(deepcopy(plain)), plain))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
@@ -154,6 +154,7 @@ def test_second_derivatives_through_pytorch_s_operations_are_right(training):
 
 def test_the_stem_s_algebra_refuses_a_second_derivative(monkeypatch):
     monkeypatch.setattr(algebra, "pays_off", lambda *_: True)
+    monkeypatch.setattr("gaitformer.fusion.matching.fewest_values_to_fold", lambda *_: 0)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         penalty(fuse(unit()), MAPS)
 
@@ -170,7 +171,7 @@ def test_the_kernels_refuse_a_second_derivative(build, triton_device):
 @pytest.mark.parametrize("pool", [nn.Identity(), nn.MaxPool2d(2), nn.MaxPool2d(3, 2, 1)], ids=["1", "2", "3"])
 def test_nan_stays_nan(spoilt, activation, pool, in_triton, request, monkeypatch):
     device = request.getfixturevalue("triton_device") if in_triton else "cpu"
-    monkeypatch.setattr("gaitformer.fusion.chain.folding_pays_off", lambda *_: True)
+    monkeypatch.setattr("gaitformer.fusion.matching.fewest_values_to_fold", lambda *_: 0)
     plain, x = unit(8, 4, activation).append(pool).to(device).eval(), torch.randn(2, 8, 8, 8, device=device)
     (x if spoilt == "pixel" else plain[0].weight).data[1, 2, 1, 1] = torch.nan
     with torch.no_grad():

@@ -69,7 +69,9 @@ def test_a_launch_switches_to_its_tensor_s_gpu(monkeypatch):
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", device)
-    assert launch("test", lambda _: current[-1], SimpleNamespace(is_cuda=True, device="cuda:1")) == "cuda:1"
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    tensor = SimpleNamespace(is_cuda=True, device="cuda:1", get_device=lambda: 1)
+    assert launch("test", lambda _: current[-1], tensor) == "cuda:1"
     assert current == ["cuda:0"]
 
 

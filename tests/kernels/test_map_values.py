@@ -207,5 +207,5 @@ def test_folded_layers_give_what_their_modules_do(triton_device, path):
     layers = [fold_layer(*x, torch.float32) for x in zip(convs, norms, [(18, 14), (4, 3)], strict=True)]
     assert isinstance(layers[1].on_cpu, Winograd) == (triton_device.type == "cpu")
     with path():
-        got = layers[1].pool_bands(layers[0].activate(frames, 0.01, True), 0.01, 2, [4, 1])
+        got = layers[1].pool_bands(layers[0].activate(frames, 0.01, 2), 0.01, 2, [4, 1])
         assert relative_error(got, exact) < max(1e-6, 2 * own)

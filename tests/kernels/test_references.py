@@ -71,7 +71,7 @@ def test_a_long_clip_s_running_sums_give_the_matrix_s_trend(monkeypatch):
     frames, numbers = torch.randn(2, 2, 600, 3) + 100, torch.randint(3, (2, 600)).cumsum(1)
     lengths = torch.tensor([600, 70])
     got = decompose(frames, numbers, 30, lengths)
-    monkeypatch.setattr("gait_kernels.decomposition.reference._MAX_MATRIX_STEPS", 600)
+    monkeypatch.setattr("gait_kernels.decomposition.reference.MAX_MATRIX_STEPS", 600)
     expected = [part.float() for part in decompose(frames.double(), numbers, 30, lengths)]
     torch.testing.assert_close(got, expected)
 

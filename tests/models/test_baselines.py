@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from gaitformer.config.files import dump_config
-from gaitformer.fusion.tpa import run_blocks
 from gaitformer.models import chunks
 from gaitformer.models.backbones import gaitgl
 from gaitformer.models.complexity import count_model
 from gaitformer.runs import build_model
-from tests.helpers import gaitformer, relative_error
+from tests.helpers import break_kernel, gaitformer, relative_error
 from tests.variants import VARIANTS, variant_config
 
 SIZES = {
@@ -167,7 +166,7 @@ def test_the_complexity_table(tmp_path, capsys, monkeypatch):
         "7.99",
     ]
 
-    monkeypatch.setattr("gaitformer.fusion.tpa.run_blocks", lambda *x: 1.1 * run_blocks(*x))
+    break_kernel(monkeypatch, "open_streams", lambda right, x, *args, **kwargs: right(2 * x, *args, **kwargs))
     assert gaitformer("complexity", tmp_path / "full") == 1
     assert "the fused path is off" in capsys.readouterr().err
 

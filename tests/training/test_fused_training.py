@@ -18,7 +18,16 @@ from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.training.loop import Job, run_job
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
-from tests.helpers import SHRINK, TINY_SETTINGS, gaitformer, read_subjects, relative_error, tiny_config
+from tests.fusion.blocks import Skip
+from tests.helpers import (
+    SHRINK,
+    TINY_SETTINGS,
+    break_kernel,
+    gaitformer,
+    read_subjects,
+    relative_error,
+    tiny_config,
+)
 from tests.kernels.cases import FLOORS
 
 
@@ -147,12 +156,11 @@ class Residual(nn.Module):
         self.stem = nn.Sequential(
             nn.Conv2d(1, 4, 7, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
         )
-        self.norms = nn.ModuleList([nn.BatchNorm2d(4), nn.BatchNorm3d(4), nn.BatchNorm3d(4)])
+        self.flat = Skip(nn.Sequential(nn.Tanh(), nn.BatchNorm2d(4)), nn.Identity(), nn.ReLU())
+        self.deep = Skip(nn.Sequential(nn.Tanh(), nn.BatchNorm3d(4)), nn.BatchNorm3d(4), nn.ReLU())
 
     def forward(self, frames, _):
-        x = self.stem(frames.flatten(0, 1)[:, None])
-        x = (self.norms[0](x.sin()) + x).relu()[None].transpose(1, 2)
-        return (self.norms[1](x.sin()) + self.norms[2](x)).relu()
+        return self.deep(self.flat(self.stem(frames.flatten(0, 1)[:, None]))[None].transpose(1, 2))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -171,7 +179,7 @@ def test_the_check_covers_residual_blocks(triton_device, monkeypatch, precision)
         )
 
     monkeypatch.setattr(gait_kernels, "norm_add_activate", faulty)
-    with pytest.raises(Disagreement, match=r"gradient of norms\.1's shortcut"):
+    with pytest.raises(Disagreement, match=r"gradient of deep\.branch\.1's shortcut"):
         check_paths_agree(model, frames, None, DTYPES[precision])
 
 
@@ -208,14 +216,12 @@ FAULTS = {
 def test_a_faulty_kernel_stops_training_before_anything_is_written(
     walkers, tmp_path, monkeypatch, operation, fault, precision
 ):
-    right = getattr(gait_kernels, operation)
-
-    def faulty(first, *others, **options):
+    def faulty(right, first, *others, **options):
         if operation == "open_streams":
             return right(FAULTS[fault](first), *others, **options)
         return tree_map(FAULTS[fault], right(first, *others, **options))
 
-    monkeypatch.setattr(gait_kernels, operation, faulty)
+    break_kernel(monkeypatch, operation, faulty)
     with pytest.raises(Disagreement, match="disagrees with the reference"):
         run_job(
             tiny_config(precision=precision),

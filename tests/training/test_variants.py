@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import gait_kernels
 from gaitformer import train
 from gaitformer.config.files import preset_names
 from gaitformer.data.sampling import build_sampler
@@ -19,7 +18,7 @@ from gaitformer.training.loop import Job, run_job
 from gaitformer.training.losses import CrossEntropy
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
-from tests.helpers import SHRINK, gaitformer, read_subjects, relative_error
+from tests.helpers import SHRINK, break_kernel, gaitformer, read_subjects, relative_error
 from tests.training.test_step import gradient_of
 from tests.variants import VARIANTS, variant_config
 
@@ -104,8 +103,8 @@ def test_chunks_give_the_whole_batch_s_gradients(name, sequences):
     ("name", "operation"), [("gaitset", "pool_bands"), ("vanilla-decoder", "cross_attend")]
 )
 def test_the_check_before_training_finds_a_faulty_kernel(name, operation, monkeypatch):
-    right, model = getattr(gait_kernels, operation), initial_model(variant_config(name), True)
-    monkeypatch.setattr(gait_kernels, operation, lambda *x, **options: 1.1 * right(*x, **options))
+    model = initial_model(variant_config(name), True)
+    break_kernel(monkeypatch, operation, lambda right, *x, **options: 1.1 * right(*x, **options))
     with pytest.raises(Disagreement, match="disagrees"):
         check_paths_agree(model, torch.rand(2, 4, 64, 44), torch.arange(4).repeat(2, 1), torch.float32)
 

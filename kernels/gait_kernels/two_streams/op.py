@@ -57,9 +57,8 @@ def open_streams(
         raise ValueError(f"heads, tokens and blocks must be at least 1, got {heads}, {tokens} and {blocks}")
     clips, parts, steps, channels = frames.shape
     shape, device = (2, heads, clips, parts, tokens, channels), frames.device
-    in_triton = uses_triton(device, products=True)
-    merged = known_true(steps <= (STEP_TILE if in_triton else MAX_MATRIX_STEPS))
-    takes_factors = merged and in_triton
+    merged = known_true(steps <= (STEP_TILE if uses_triton(device) else MAX_MATRIX_STEPS))
+    takes_factors = merged and uses_triton(device, products=True)
     arguments = (frames, table, frame_numbers, lengths, tokens)
     if merged:
         kernels = partial(_in_triton, heads=heads, blocks=blocks)
