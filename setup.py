@@ -6,7 +6,12 @@ setup(
     packages=find_packages(include=["gaitformer", "gaitformer.*"]) + find_packages("kernels"),
     package_dir={"gaitformer": "gaitformer", "gait_kernels": "kernels/gait_kernels"},
     package_data={
-        "gaitformer": ["config/presets/*.yaml", "training/grids/*.yaml", "inspection/page.html", "py.typed"],
+        "gaitformer": [
+            "config/presets/*.yaml",
+            "training/grids/*.yaml",
+            "reports/inspection/page.html",
+            "py.typed",
+        ],
         "gait_kernels": ["py.typed", "tuned.json"],
     },
 )

@@ -19,23 +19,23 @@ from torch import Tensor, nn
 import gait_kernels
 from gait_kernels import Conv
 from gait_kernels.arcface.reference import arcface_loss
-from gait_kernels.decomposition.reference import decompose
-from gait_kernels.horizontal_pool.reference import pool_bands
-from gait_kernels.maps import to_maps, to_pixels
-from gait_kernels.max_pool.reference import pooled_size
-from gait_kernels.norm_activation.reference import norm_activate
-from gait_kernels.norm_add.reference import norm_add_activate
-from gait_kernels.position_add.reference import add_position
-from gait_kernels.stem.reference import stem_activate
-from gait_kernels.two_streams.reference import open_streams
+from gait_kernels.backbone.horizontal_pool.reference import pool_bands
+from gait_kernels.backbone.maps import to_maps, to_pixels
+from gait_kernels.backbone.max_pool.reference import pooled_size
+from gait_kernels.backbone.norm_activation.reference import norm_activate
+from gait_kernels.backbone.norm_add.reference import norm_add_activate
+from gait_kernels.backbone.stem.reference import stem_activate
+from gait_kernels.temporal.decomposition.reference import decompose
+from gait_kernels.temporal.position_add.reference import add_position
+from gait_kernels.temporal.two_streams.reference import open_streams
 from gaitformer import TPA, Embedder, fuse
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH, ModelConfig
 from gaitformer.config.schema import BatchConfig, Config, LossConfig, OptimizerConfig
-from gaitformer.devices import DTYPES, autocast
 from gaitformer.errors import CannotCapture
 from gaitformer.fusion.agreement import Results, off_the_grid, tied_maps
 from gaitformer.models.model import GaitModel
 from gaitformer.models.temporal.tam import CrossAttention
+from gaitformer.runtime.devices import DTYPES, autocast
 from gaitformer.training.replay import Replayer, capturable
 from gaitformer.training.step import Batch, Stepper
 

@@ -36,15 +36,15 @@ from gaitformer import Embedder
 from gaitformer.cli.main import main
 from gaitformer.config.schema import BatchConfig
 from gaitformer.data import store
-from gaitformer.data.sampling import BatchSampler
-from gaitformer.data.sequence import SIZE, Label
-from gaitformer.data.source import default_workers
-from gaitformer.data.walkers import draw_person, film, render_walk
-from gaitformer.devices import DTYPES, full_precision, repeatable
 from gaitformer.errors import GaitFormerError
 from gaitformer.evaluation.distances import Comparisons
 from gaitformer.fusion.agreement import ERROR_FLOORS, MAX_ERRORS, check_close
+from gaitformer.masks.sequence import SIZE, Label
+from gaitformer.runtime.cores import default_workers
+from gaitformer.runtime.devices import DTYPES, full_precision, repeatable
+from gaitformer.simulation.walkers import draw_person, film, render_walk
 from gaitformer.training.replay import Replayer
+from gaitformer.training.samplers import BatchSampler
 
 _SHRINK = ["--model.stages=[[4],[8]]", "--model.blocks=1", "--batch.frames=2", "--test_frames=2"]
 # A command without options comes first, and is the reference for the same command with options.
@@ -212,7 +212,12 @@ def blank_store(scratch: Path, sequences: int, length: int, sparse: bool) -> tup
         with (folder / name).open("wb") as file:
             file.writelines([] if sparse else [bytes(size * length)] * sequences)
             file.truncate(size * frames)
-    manifest = {"format_version": store.FORMAT_VERSION, "dataset": "custom", "partition": None}
+    manifest = {
+        "format_version": store.FORMAT_VERSION,
+        "dataset": "custom",
+        "partition": None,
+        "align": False,
+    }
     (folder / store.MANIFEST).write_text(json.dumps(manifest | {"frames": frames}))
     return folder, f"{sequences:,} sequences, {frames * SIZE**2 / 1e9:.3g} GB"
 

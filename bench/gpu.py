@@ -61,9 +61,9 @@ from bench.run import RUN_TRITON, measure_section
 from bench.workers import ROOT, Failed, OutOfTime
 from gait_kernels import settings
 from gait_kernels.backend import WITHOUT_WGMMA, compute_capability, interpreting
-from gaitformer.cores import cores
-from gaitformer.devices import pick_precision
-from gaitformer.outputs import write_atomically
+from gaitformer.runtime.cores import cores
+from gaitformer.runtime.devices import pick_precision
+from gaitformer.runtime.outputs import write_atomically
 
 HEADLINE = [CASES["tpa"], replace(CASES["training_step"], contenders=("reference", *COMPILED, "fused"))]
 STEM_CASES = [replace(CASES[name], most_clips=16) for name in ("stem", "stem_on_pairs")]

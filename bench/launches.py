@@ -28,8 +28,8 @@ from bench.cases import EAGER, MODEL_CASES, TINY, Case, Setup, make_setup
 from bench.measure import check, check_fused, expected_results, results_of, seconds
 from bench.report import Row
 from gait_kernels import settings
+from gait_kernels.backbone.maps import to_maps
 from gait_kernels.backend import force_backend, interpreting
-from gait_kernels.maps import to_maps
 from gait_kernels.settings import Setting
 from gaitformer.config.model import ModelConfig
 from gaitformer.errors import Disagreement

@@ -31,11 +31,11 @@ from bench.cases import CASES, CONTENDERS, EAGER, LEARNING_RATE, Case, Setup, Wo
 from bench.report import Record, Row
 from bench.workers import Failed, Supervisor, Worker
 from gait_kernels import describe_backend, uses_triton
-from gaitformer.devices import DTYPES, full_precision
 from gaitformer.errors import Disagreement
-from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import ERROR_FLOORS, Results, compare
 from gaitformer.models.complexity import count_macs
+from gaitformer.runtime import graphs
+from gaitformer.runtime.devices import DTYPES, full_precision
 
 Jobs = dict[str, Callable[[], list[Row]]]  # by title. They may be sent to another process
 _COMPILING_PATIENCE = 5  # times that for any other step

@@ -4,6 +4,7 @@ The peers run our fp32 export, so they have TPA's algebra too. Each makes its ow
 own tool. They are told the shapes, and take the clips together or one at a time, whichever is quicker.
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -22,22 +23,19 @@ from torch import Tensor
 from bench.cases import SMALL_PRESET, TINY, Setup
 from bench.measure import Jobs, Plan, seconds
 from bench.report import Row
-from gait_kernels.int8 import weight_limit
+from gait_kernels.cpu.int8 import weight_limit
 from gaitformer import Embedder, fuse
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
 from gaitformer.data.sampling import model_input
-from gaitformer.data.walkers import synthetic_walk
-from gaitformer.devices import cpu_has_bf16
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close
-from gaitformer.inference.export import (  # it turns onnxruntime's usage reporting off
-    INPUTS,
-    export_onnx,
-    quiet,
-)
+from gaitformer.inference.export import INPUTS, export_onnx, quiet
 from gaitformer.inference.int8 import Int8Embedder, sample_clips
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime.devices import cpu_has_bf16
+from gaitformer.simulation.walkers import synthetic_walk
 
-# OpenVINO and NNCF report to their maker through this package, from the moment that they are imported.
+# All three libraries report to their makers from the moment that they are imported, unless this stops them.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 _WALK_FRAMES = 100  # about as long as a walk of CASIA-B

@@ -23,10 +23,10 @@ from bench.commands import CONDITIONS, VIEWS, blank_store, memory_mib, training_
 from bench.commands import gaitformer as run_here
 from bench.measure import Jobs
 from bench.report import Row
-from gaitformer.data.sequence import Label
-from gaitformer.data.walkers import draw_person, film, render_walk
 from gaitformer.errors import GaitFormerError
 from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
+from gaitformer.masks.sequence import Label
+from gaitformer.simulation.walkers import draw_person, film, render_walk
 
 _POLL = 0.01  # seconds between two readings of the memory
 _FRAMES = 40  # of a walk
@@ -70,11 +70,9 @@ class Inputs:
             frames = render_walk(draw_person(rng), "nm-01", "090", _FRAMES + len(self.walks), rng)
             frames = film(frames, (120, 176)) if raw else frames
             for first, (condition, view) in enumerate(self.walks):
-                folder = tree / (
-                    f"person {subject}/walk {first}" if raw else f"{subject:03d}/{condition}/{view}"
-                )
-                folder.mkdir(parents=True)
-                (folder / "walk.pkl").write_bytes(pickle.dumps(frames[first : first + _FRAMES]))
+                folder = tree / (f"person {subject}" if raw else f"{subject:03d}/{condition}/{view}")
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"walk {first}.pkl").write_bytes(pickle.dumps(frames[first : first + _FRAMES]))
         return tree
 
     def store(self, scale: int) -> Path:

@@ -17,7 +17,7 @@ from typing import Any
 
 from bench.cases import CASES, COMPILED, CONTENDERS, EAGER, PAPER
 from gait_kernels import settings
-from gaitformer.outputs import Kind, json_with, write_output
+from gaitformer.runtime.outputs import Kind, json_with, write_output
 
 FORMAT_VERSION = 2
 RECORD = Kind("a record of the benchmark", json_with("machine"))
@@ -233,7 +233,9 @@ def fill(page: str) -> str:
         source, names, text = match[1], match[2].split(", "), "Not measured."
         if (path := RESULTS / f"{source}.json").exists():
             text = format_tables(read_record(path), names) or text
-            text += f"\n\n![Speed-ups, stages and scaling](benchmarks-{source}.png)" * ("plot" in names)
+            text += (
+                f"\n\n![Speed-ups, stages and scaling](benchmarks-{source}.png)" if "plot" in names else ""
+            )
         return f"<!-- {source}: {match[2]} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"<!-- ([\w-]+): (.+?) -->\n.*?<!-- end -->", stretch, page, flags=re.DOTALL)

@@ -30,9 +30,9 @@ from bench.cases import CASES, KERNEL_CASES, RESIDUAL_CASES, TRAINING_CASES, Cas
 from bench.measure import Jobs, Plan, describe_machine, measure_cases, measure_ceilings, run_jobs
 from bench.report import RECORD, Record, format_tables
 from gait_kernels.backend import describe_backend, interpreting, uses_triton
-from gaitformer.devices import DTYPES, pick_device, pick_precision, reusing_memory
 from gaitformer.errors import GaitFormerError, InputError
-from gaitformer.outputs import check_outputs
+from gaitformer.runtime.devices import DTYPES, pick_device, pick_precision, reusing_memory
+from gaitformer.runtime.outputs import check_outputs
 
 
 def _for_each(chosen: list[Case], job: Callable[..., Any], *arguments: Any) -> Jobs:

@@ -8,7 +8,7 @@ from torch.utils.benchmark import timer
 from bench.cases import EAGER, OPERATION_CASES, PAPER, make_setup
 from bench.measure import check_fused
 from gait_kernels.backend import interpreting
-from gaitformer.devices import pick_device, pick_precision
+from gaitformer.runtime.devices import pick_device, pick_precision
 
 
 @pytest.mark.skipif(interpreting(), reason="the interpreter's time is not a speed")

@@ -68,6 +68,16 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Put the name of the file or the part that is at fault before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"{culprit}: {error}",)
+        raise
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise torch's out-of-memory errors without importing it. On a CPU, only their text shows it."""
     return (

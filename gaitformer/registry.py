@@ -5,7 +5,7 @@ import pkgutil
 import re
 import sys
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module, util
@@ -13,7 +13,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-from gaitformer.errors import InputError
+from gaitformer.errors import InputError, blaming
 
 Thing = TypeVar("Thing")
 
@@ -32,11 +32,13 @@ KINDS = {
     "loss": Kind(
         "gaitformer.training.losses", "parts dim classes embeddings labels features classifier", True
     ),
-    "augment": Kind("gaitformer.data.augment", "frames rng", True),
-    "sampler": Kind("gaitformer.data.sampling gaitformer.data.frame_samplers", "sequences batch period"),
+    "augment": Kind("gaitformer.training.augment", "frames rng", True),
+    "sampler": Kind(
+        "gaitformer.training.samplers gaitformer.training.frame_samplers", "sequences batch period"
+    ),
     "optimizer": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "model params lr dtype"),
     "schedule": Kind("gaitformer.training.optimizers gaitformer.training.sgd", "step steps lr", True),
-    "dataset": Kind("gaitformer.datasets"),
+    "dataset": Kind("gaitformer.data.datasets"),
     "segmenter": Kind("gaitformer.video.segmenters", "frames", True),
 }
 _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
@@ -187,10 +189,27 @@ def _is_plain(kind: Any) -> bool:
     return get_origin(kind) is Literal or kind in (bool, int, float, str, list, tuple, NoneType, ...)
 
 
-def asked_for(built: Any) -> set[str]:
-    """The names of the arguments that a built part takes when it is called."""
-    function = built.func if isinstance(built, partial) else getattr(built, "forward", built)
-    return set(inspect.signature(function).parameters)
+def asked_for(built: Any, offered: str, inputs: int = 0) -> set[str]:
+    """Return the arguments that a built part takes when it is called. Refuse one that is not `offered`.
+
+    Its first `inputs` arguments are passed by position, and may have any name.
+    """
+    is_partial = isinstance(built, partial)
+    found = inspect.signature(built if is_partial else getattr(built, "forward", built)).parameters
+    _check_offered(list(found.values())[inputs:], offered.split())
+    return set(found)
+
+
+def _check_offered(arguments: Iterable[inspect.Parameter], offered: Collection[str]) -> None:
+    for x in arguments:
+        if (
+            x.default is REQUIRED
+            and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+            and x.name not in offered
+        ):
+            raise InputError(
+                f"it asks for {x.name!r}, and can ask only for: {', '.join(offered) or 'nothing'}"
+            )
 
 
 @dataclass(frozen=True)
@@ -209,9 +228,15 @@ class Part:
     def settings(self) -> dict[str, Setting]:
         return settings_of(self.thing, KINDS[self.kind].given)
 
+    @property
+    def is_ours(self) -> bool:
+        return str(self.thing.__module__).startswith("gaitformer.")
+
     def build(self, **given: Any) -> Any:
-        """The part itself. A function that is called at each step gets these arguments filled in."""
+        """Build the part with its settings, and with those of `given` that it asks for."""
         named = arguments(self.thing)
+        with blaming(f"the {self.kind} {self.name}"):
+            _check_offered(named.values(), [*KINDS[self.kind].given.split(), *self.values])
         values = {name: x for name, x in given.items() if name in named} | self.values
         values |= {name: tuple(x) for name, x in self.values.items() if _wants_tuple(named[name], x)}
         waits = KINDS[self.kind].is_called and not inspect.isclass(self.thing)

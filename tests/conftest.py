@@ -22,8 +22,8 @@ if find_spec("hypothesis"):  # bench/gpu.py runs the kernel tests without it
 if TRITON and not GPU:
     # Triton reads this when it, or a kernel, is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
-    for path in (Path(__file__).parent.parent / "kernels/gait_kernels").glob("*/kernel.py"):
-        import_module(f"gait_kernels.{path.parent.name}.kernel")
+    for path in (Path(__file__).parent.parent / "kernels/gait_kernels").rglob("kernel.py"):
+        import_module(".".join(path.with_suffix("").parts[path.parts.index("gait_kernels") :]))
 os.environ.pop("TRITON_INTERPRET", None)
 
 
@@ -71,7 +71,7 @@ def triton_device(interpreter):
 @pytest.fixture(scope="session")
 def walkers(tmp_path_factory):
     """A pickle tree of synthetic subjects 001 to 007. Do not change it."""
-    from gaitformer.data.walkers import write_walkers
+    from gaitformer.simulation.walkers import write_walkers
 
     root = tmp_path_factory.mktemp("walkers")
     for subject in range(1, 8):

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from gaitformer.data.walkers import draw_person, film, render_walk
+from gaitformer.simulation.walkers import draw_person, film, render_walk
 
 
 @cache

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gaitformer.fusion import graphs
+from gaitformer.runtime import graphs
 
 
 def record_on_the_cpu(work, _):
@@ -33,7 +33,9 @@ def allow_graphs(monkeypatch):
     """Returns a list that gains an item at each recording."""
     record, recordings = graphs.record if torch.cuda.is_available() else record_on_the_cpu, []
     # That form reads a value on the host, and no GPU runs it.
-    monkeypatch.setattr("gait_kernels.norm_activation.algebra.is_eager_cpu_training", lambda _: False)
+    monkeypatch.setattr(
+        "gait_kernels.backbone.norm_activation.algebra.is_eager_cpu_training", lambda _: False
+    )
     monkeypatch.setattr(graphs, "has_graphs", lambda _: True)
     monkeypatch.setattr(graphs, "record", lambda *arguments: recordings.append(1) or record(*arguments))
     return recordings

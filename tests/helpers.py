@@ -63,7 +63,7 @@ def relative_error(got, expected):
 
 def run_cells_here(cells, work, jobs):
     """An ablation's runs without a process for each, which takes longer to start than a tiny run lasts."""
-    from gaitformer.console import exit_status
+    from gaitformer.runtime.console import exit_status
 
     return [cell for cell in cells if exit_status(partial(work, cell, 0))]
 

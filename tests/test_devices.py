@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gaitformer.devices import pick_precision, repeatable
+from gaitformer.runtime.devices import pick_precision, repeatable
 from tests.processes import run_python
 
 CUDA = torch.device("cuda")
@@ -51,7 +51,7 @@ def test_pytorch_s_attention_is_told_to_repeat_where_it_stands_in_for_the_kernel
 LOWER_PRECISIONS = """
 import torch
 from gait_kernels.launch import dot_precision
-from gaitformer.devices import full_precision
+from gaitformer.runtime.devices import full_precision
 
 b, x = torch.backends, torch.randn(64, 64, 8, 8)
 flags = lambda: [o.fp32_precision for o in (b.cuda.matmul, b.cudnn.conv, b.mkldnn.matmul, b.mkldnn.conv)]

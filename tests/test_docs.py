@@ -11,9 +11,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import yaml
 
 from gaitformer.cli.main import build_parser
-from gaitformer.config.files import load_config
+from gaitformer.config.files import dotted_settings, load_config
 from gaitformer.training.ablation_grids import read_grid
 from tests import datasets
 from tests.helpers import SHRINK, gaitformer, run_cells_here
@@ -106,7 +107,7 @@ def traces():
 def workspace(tmp_path, monkeypatch, stock, traces, own_parts):
     """An empty folder but for the demo's run. A model is traced once, and a grid runs its last cell."""
     from gaitformer.inference import export
-    from gaitformer.runs import weights_digest
+    from gaitformer.runs.run import weights_digest
 
     def trace_once(model, trace=export._trace):
         return traces.get(key := weights_digest(model)) or traces.setdefault(key, trace(model))
@@ -115,7 +116,7 @@ def workspace(tmp_path, monkeypatch, stock, traces, own_parts):
     monkeypatch.setattr(
         "gaitformer.training.ablation.run_cells", lambda x, *others: run_cells_here(x[-1:], *others)
     )
-    monkeypatch.setattr("gaitformer.evaluation.complexity.PAPER", {"demo": (1, 1)})
+    monkeypatch.setattr("gaitformer.reports.complexity.PAPER", {"demo": (1, 1)})
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     Path("runs").mkdir()
@@ -151,14 +152,19 @@ def test_python_examples_run_and_their_assertions_hold(code, workspace):
 
 
 @pytest.mark.parametrize("text", examples("yaml"))
-def test_yaml_examples_load(tmp_path, text):
+def test_each_setting_of_the_yaml_examples_takes_effect(tmp_path, text):
     (path := tmp_path / "example.yaml").write_text(text)
-    configs = (
-        [x.config for x in read_grid(path, "casiab", {})]
-        if text.startswith("# grid")
-        else [load_config(path)]
-    )
-    assert configs[-1] != load_config("casiab")
+    written = yaml.load(text, yaml.BaseLoader)
+    if text.startswith("# grid"):
+        pairs = [(x.config, written[x.name]) for x in read_grid(path, "casiab", {})]
+    else:
+        pairs = [(load_config(path), {name: x for name, x in written.items() if name != "base"})]
+    for config, settings in pairs:
+        for name, value in dotted_settings(settings).items():
+            section, _, key = name.partition(".")
+            holder = getattr(config, section)
+            found = holder.added.get(key) if key in getattr(holder, "added", ()) else getattr(holder, key)
+            assert str(found) == value, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -206,3 +206,47 @@ def test_a_plugin_may_be_a_module_and_a_missing_one_is_named(capsys):
     assert (
         command("train", "--plugin", "nowhere.py") == 2 and "nowhere.py is neither" in capsys.readouterr().err
     )
+
+
+class AsksForViews(nn.Module):
+    def forward(self, frames, views):
+        return frames
+
+
+class ReturnsDict(nn.Module):
+    def forward(self, frames):
+        return {"maps": frames[:, :, None]}
+
+
+def loss_on_views(embeddings, views: torch.Tensor):
+    return embeddings.mean()
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "message"),
+    [
+        ("backbone", AsksForViews, "asks for 'views', and can ask only for: frame_numbers, lengths"),
+        ("temporal", AsksForViews, "asks for 'views', and can ask only for: frame_numbers, lengths"),
+        ("backbone", ReturnsDict, "returned a dict"),
+        (
+            "loss",
+            AsksForViews,
+            "the loss odd: it asks for 'frames', .* embeddings, labels, features, classifier",
+        ),
+        (
+            "loss",
+            loss_on_views,
+            "the loss odd: it asks for 'views', .* embeddings, labels, features, classifier",
+        ),
+    ],
+)
+def test_a_part_that_does_not_fit_gets_one_line(walkers, tmp_path, kind, part, message):
+    registry.register(kind, "odd")(part)
+    settings = {"loss": {"odd": 1}} if kind == "loss" else {"model": {kind: "odd"}}
+    with pytest.raises(InputError, match=message):
+        gaitformer.train("demo", data=walkers, out=tmp_path / "run", **settings)
+
+
+def test_several_data_sets_get_one_line(walkers, tmp_path):
+    with pytest.raises(InputError, match="data must be one path"):
+        gaitformer.train("demo", data=[walkers, walkers], out=tmp_path / "run")

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gaitformer.outputs import csv_bytes, replacing, write_atomically
+from gaitformer.runtime.outputs import csv_bytes, replacing, write_atomically
 
 
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):

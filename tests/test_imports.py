@@ -1,24 +1,36 @@
 """The direction of imports, and what the models may know."""
 
 import ast
-import re
 from graphlib import TopologicalSorter
 
-from gaitformer import registry
-from tests.processes import ROOT
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-# A package may import those in the rows below its own, and modules that are in no package.
+from gait_kernels.backend import force_backend
+from gaitformer import build_model, registry
+from tests.processes import ROOT, run_python
+
+# A package may import those in the rows below its own. A subpackage that is listed has its own place.
 LAYERS = [
+    {"__main__"},
     {"cli"},
-    {"training", "plots", "datasets", "opengait", "inspection"},
-    {"inference", "preparation"},
-    {"evaluation", "video"},
+    {"training", "reports", "opengait", "data.datasets"},
+    {"inference"},
+    {"evaluation"},
     {"runs"},
-    {"fusion"},
-    {"models", "data"},
+    {"fusion", "data"},
+    {"models", "simulation"},
+    {"video"},
+    {"masks"},
     {"config"},
+    {"runtime", "opengait.configs"},
+    {"registry"},
+    {"errors"},
 ]
-RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+RANKS = {f"gaitformer.{name}": rank for rank, names in enumerate(LAYERS) for name in names}
+RANKS["gait_kernels"] = len(LAYERS)
 
 
 def modules():
@@ -43,34 +55,39 @@ def imports():
 
 
 def test_imports_run_one_way():
-    def rank(module):
-        return (
-            len(LAYERS) + 1
-            if module.startswith("gait_kernels")
-            else RANKS.get(module.split(".")[1], len(LAYERS))
-        )
+    def package(module):
+        return max((x for x in RANKS if f"{module}.".startswith(f"{x}.")), key=len)
 
     graph = imports()
-    assert {
-        name.split(".")[1] for name in graph if name.count(".") > 1 and "kernels" not in name
-    } <= RANKS.keys()
-    wrong = [
-        f"{name} imports {other}"
-        for name, others in graph.items()
-        for other in others
-        if name != "gaitformer.__main__" and name.split(".")[1] != other.split(".")[1]
-        if rank(other) < rank(name) or rank(other) == rank(name) < len(LAYERS)
-    ]
-    assert wrong == []
+    pairs = [(name, other) for name, others in graph.items() for other in others]
+    assert len(pairs) > 500
+    assert [
+        x for x in pairs if package(x[0]) != package(x[1]) and RANKS[package(x[1])] <= RANKS[package(x[0])]
+    ] == []
     TopologicalSorter(graph).prepare()  # it raises for a circle
 
 
-def test_no_model_mentions_fusion():
-    texts = {path.name: path.read_text() for path in (ROOT / "gaitformer/models").rglob("*.py")}
-    assert (
-        len(texts) > 10
-        and [name for name, x in texts.items() if re.search(r"(?i)\bfus[ei]|_fus[ei]", x)] == []
-    )
+@pytest.mark.parametrize("architecture", registry.names("architecture"))
+def test_a_plain_model_runs_no_fused_operation(architecture):
+    def fused_launches(model):
+        with FakeTensorMode(allow_non_fake_inputs=True), force_backend(True), _Operators() as seen:
+            model(torch.empty(2, 6, 64, 44))
+        return [name for name in seen.names if name.startswith("gait_kernels")]
+
+    config = "casiab" if architecture == "gaitformer" else f"{architecture}-casiab"
+    assert fused_launches(build_model(config)) == []
+    if architecture in ("gaitformer", "gaitbase"):
+        assert fused_launches(build_model(config, fused=True))
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **kwargs or {})
 
 
 def test_no_architecture_s_name_is_tested_outside_its_own_file():
@@ -84,3 +101,19 @@ def test_no_architecture_s_name_is_tested_outside_its_own_file():
         if isinstance(node, ast.Constant) and homes.get(node.value, name) != name
     ]
     assert compared == []
+
+
+def test_importing_the_library_changes_nothing_in_the_process():
+    script = """
+import gc, importlib, os, pkgutil, warnings, PIL.Image, torch._dynamo, gaitformer
+def state():
+    ours = [x for x in warnings.filters if x[2] is PIL.Image.DecompressionBombWarning]
+    return os.getenv("ORT_DISABLE_TELEMETRY"), ours, torch._dynamo.config.optimize_ddp, gc.get_freeze_count()
+del os.environ["ORT_DISABLE_TELEMETRY"]
+before = state()
+for module in pkgutil.walk_packages(gaitformer.__path__, "gaitformer."):
+    if module.name != "gaitformer.__main__":
+        importlib.import_module(module.name)
+assert state() == before and "onnxruntime" not in os.sys.modules
+"""
+    run_python("-c", script)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gaitformer
-from gaitformer.data.alignment import fit
-from gaitformer.data.walkers import film, synthetic_walk
 from gaitformer.errors import InputError
-from gaitformer.inspection.walks import cycle_length
+from gaitformer.masks.alignment import fit
+from gaitformer.reports.inspection.walks import cycle_length
+from gaitformer.simulation.walkers import film, synthetic_walk
 from tests.helpers import gaitformer as command
 from tests.video.scenes import _poses
 
@@ -48,7 +48,7 @@ def test_suspect_walks_come_first_with_their_causes_and_names_stay_text(tmp_path
     for name, frames in walks.items():
         np.save(folder / f"{name}.npy", frames)
     (folder / "broken.npy").write_bytes(b"\x93NUMPY")
-    result = gaitformer.inspect(tmp_path / "people", out := tmp_path / "page.html")
+    result = gaitformer.inspect(tmp_path / "people", out := tmp_path / "page.html", axes="THW")
     found = {x.path.rpartition("/")[2][:-4]: x for x in result.walks}
     assert next(iter(found)) == "broken" and list(found)[-1] == "fine" and not found["fine"].findings
     assert found[hostile].findings[0].text == "too short to show a step"

@@ -27,8 +27,7 @@ def read(path):
 
 def test_its_store_run_and_embeddings_open_whole():
     old = read_embeddings(ROOT / "tests/fixtures/release-0.3/embeddings.npz")
-    with pytest.warns(UserWarning, match="--subject-level 2 if they are outfit0"):
-        new, skipped = load(RUN).embed_labelled("store")
+    new, skipped = load(RUN).embed_labelled("store")
     assert ([x[:3] for x in new.labels], new.weights, skipped) == (
         [x[:3] for x in old.labels],
         old.weights,

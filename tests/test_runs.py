@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from gaitformer.config.files import dump_config
 from gaitformer.errors import InputError
 from gaitformer.fusion.layers import is_fused
-from gaitformer.runs import build_model, load_run, save_config, save_weights
+from gaitformer.runs.run import build_model, load_run, save_config, save_weights
 from tests.helpers import tiny_config
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive, whole
-from gaitformer.console import console
 from gaitformer.errors import check_exists
+from gaitformer.runtime.console import console
 from gaitformer.training.ablation_grids import grid_names
 
 

@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import gaitformer
-from gaitformer.console import console, print_error
+from gaitformer.runtime.console import console, print_error
 
 
 def add_arguments(parser: ArgumentParser) -> None:

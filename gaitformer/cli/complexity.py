@@ -11,7 +11,7 @@ import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive
 from gaitformer.config.files import load_config
-from gaitformer.console import console
+from gaitformer.runtime.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive
-from gaitformer.console import console
-from gaitformer.run_folder import check_unused
+from gaitformer.runs.folder import check_unused
+from gaitformer.runtime.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

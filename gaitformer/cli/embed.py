@@ -7,25 +7,27 @@ example:
   gaitformer embed runs/small people --out gallery.npz --fused
 """
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from gaitformer.cli import options, using
-from gaitformer.console import console, printable
+from gaitformer.runtime.console import console, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_run(parser)
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
+    about = "also embed each walk's mirror image, for `identify` (default: those of videos)"
+    parser.add_argument("--mirror", action=BooleanOptionalAction, help=about)
     using.add_arguments(parser, "each PATH")
 
 
 def run(args: Namespace) -> None:
     model = using.load_recognizer(args, args.paths)
 
-    from gaitformer.data.sequence import people
     from gaitformer.inference.identify import too_short
+    from gaitformer.masks.sequence import people
 
     embeddings, skipped = model.embed_labelled(
         args.paths, **using.video_keywords(args, "paths", *using.LOAD_OPTIONS)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import gaitformer
 from gaitformer.cli import options, using
-from gaitformer.console import console
+from gaitformer.runtime.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

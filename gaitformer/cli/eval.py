@@ -10,10 +10,10 @@ from pathlib import Path
 
 import gaitformer
 from gaitformer.cli import options
-from gaitformer.console import console
 from gaitformer.errors import check_exists
-from gaitformer.outputs import SCORES_CSV, SCORES_JSON, check_outputs
-from gaitformer.run_folder import check_run
+from gaitformer.runs.folder import check_run
+from gaitformer.runtime.console import console
+from gaitformer.runtime.outputs import SCORES_CSV, SCORES_JSON, check_outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:

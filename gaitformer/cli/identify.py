@@ -14,8 +14,8 @@ from pathlib import Path
 
 from gaitformer.cli import options, using
 from gaitformer.cli.options import positive
-from gaitformer.console import console
 from gaitformer.errors import InputError, check_exists
+from gaitformer.runtime.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

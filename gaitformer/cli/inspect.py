@@ -13,9 +13,9 @@ from pathlib import Path
 
 import gaitformer
 from gaitformer.cli import options, using
-from gaitformer.console import console
 from gaitformer.errors import check_exists
-from gaitformer.run_folder import check_run
+from gaitformer.runs.folder import check_run
+from gaitformer.runtime.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--top", type=options.positive, default=100, metavar="N", help="walks to show (default: 100)"
     )
-    options.add_subject_level(parser, "PATH")
+    options.add_reading(parser, "PATH")
     options.add_partition(parser)
     parser.add_argument(
         "--subjects", type=options.ranges, metavar="RANGES", help="the test subjects, such as 075-100"

@@ -7,6 +7,7 @@ import atexit
 import gc
 import io
 import sys
+import warnings
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from importlib import import_module
@@ -15,8 +16,8 @@ from gaitformer import __version__
 from gaitformer.cli.options import Parser, add_plugin
 from gaitformer.cli.streams import outliving_the_terminal
 from gaitformer.config.settings import unknown_setting
-from gaitformer.console import exit_status, print_error
 from gaitformer.registry import plugins
+from gaitformer.runtime.console import exit_status, print_error
 
 # Each is a module of this package, with a docstring for its help, `add_arguments` and `run`.
 _COMMANDS = "demo segment prepare inspect train import eval score compare embed enroll identify export"
@@ -55,7 +56,8 @@ def _skip_the_last_collection() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log file's encoding may lack a subject's script
         sys.stdout.reconfigure(errors="backslashreplace")
-    if argv is None:
+    if argv is None:  # the process is ours
+        warnings.filterwarnings("ignore", "Image size")  # Pillow's warning; we refuse such images ourselves
         atexit.register(_skip_the_last_collection)
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)

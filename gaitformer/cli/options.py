@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 
 from gaitformer.config.settings import describe_settings, own_settings
 from gaitformer.config.split import subject_numbers
-from gaitformer.console import printable
 from gaitformer.errors import InputError
-from gaitformer.registry import load_plugin
+from gaitformer.registry import load_plugin, plugins
+from gaitformer.runtime.console import printable
+
+_SETTINGS = "Any setting of the config is an option too, such as --steps 500 or --model.blocks 4."
 
 
 class Parser(ArgumentParser):
@@ -27,18 +29,25 @@ class Parser(ArgumentParser):
         return super().parse_known_args(args, namespace)
 
     def format_help(self) -> str:
-        settings = (
-            f"\nsettings, each overriding the config:\n{describe_settings()}\n" if self.takes_settings else ""
-        )
-        return super().format_help() + settings
+        if not self.takes_settings:
+            return super().format_help()
+        own = f"{describe_settings(ours=False)}\n" if plugins else ""
+        return f"{super().format_help()}\n{_SETTINGS}\n{own}"
 
     def error(self, message: str) -> NoReturn:
         """One line, without the usage text."""
         self.exit(2, f"{self.prog}: error: {printable(message)}\n")
 
 
+class _ListSettings(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        print(f"{parser.format_help()}\nsettings, with the defaults that a preset may change:")
+        print(describe_settings())
+        parser.exit()
+
+
 class _LoadPlugin(Action):
-    """At once, so that `--plugin FILE --help` lists its settings too."""
+    """Loads the plugin while the options are parsed, so that a later `--help` lists its settings."""
 
     def __call__(self, parser: ArgumentParser, _: Namespace, source: Any, __: Any = None) -> None:
         try:
@@ -76,14 +85,17 @@ def add_plugin(parser: ArgumentParser) -> None:
     parser.add_argument("--plugin", action=_LoadPlugin, metavar="FILE", help=about)
 
 
-def add_subject_level(parser: ArgumentParser, within: str, least: int = 1) -> None:
-    itself = ", 0 for the path itself" * (least == 0)
+def add_reading(parser: ArgumentParser, within: str, least: int = 1) -> None:
+    """Add the options that say how to read the data: --subject-level and --axes."""
+    itself = ", 0 for the path itself" if least == 0 else ""
     parser.add_argument(
         "--subject-level",
         type=partial(whole, least=least),
         metavar="N",
         help=f"how deep the people's folders lie in {within}: 1 for its entries, 2 for theirs{itself}",
     )
+    about = "the order of an array's axes, such as WHT or TCHW (default: THW or HWT, whichever fits)"
+    parser.add_argument("--axes", default="", metavar="ORDER", help=about)
 
 
 def add_other_people(parser: ArgumentParser, whose: str) -> None:
@@ -108,7 +120,7 @@ def add_data_and_path(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="a store that `gaitformer prepare` wrote, or a folder or archive of silhouettes",
     )
-    add_subject_level(parser, "the data")
+    add_reading(parser, "the data")
     add_path(parser)
 
 
@@ -170,6 +182,8 @@ def add_json(parser: ArgumentParser) -> None:
 
 def add_settings(parser: Any, without: tuple[str, ...] = ()) -> None:
     parser.takes_settings = True
+    about = "also list every setting, with its default"
+    parser.add_argument("--help-all", action=_ListSettings, nargs=0, default=SUPPRESS, help=about)
     for name in own_settings():
         if "." not in name and name not in without:
             spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])

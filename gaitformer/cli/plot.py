@@ -11,8 +11,8 @@ from pathlib import Path
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.cli.options import positive, whole
-from gaitformer.console import console
 from gaitformer.errors import check_exists
+from gaitformer.runtime.console import console
 
 _OF_A_WALK = ("similarity", "decomposition", "attention")
 # Each kind's description, and the arguments of its example

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="SOURCE")
     parser.add_argument("dest", type=Path, metavar="DEST", help="a new or empty folder for the store")
     options.add_dataset(parser)
-    options.add_subject_level(parser, "SOURCE")
+    options.add_reading(parser, "SOURCE")
     options.add_partition(parser)
     parser.add_argument(
         "--test-share", type=float, metavar="X", help="the share of subjects to test on (default: 0.3)"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import gaitformer
 from gaitformer.cli import options
-from gaitformer.console import console
 from gaitformer.errors import check_exists
+from gaitformer.runtime.console import console
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -5,12 +5,22 @@ example:
   torchrun --nproc-per-node 4 -m gaitformer train --config casiab --data data/casia-b --out runs/a --resume
 """
 
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 from gaitformer.cli import options
-from gaitformer.config.files import preset_names
-from gaitformer.training.api import train
+from gaitformer.config.files import dump_config, preset_names
+from gaitformer.runs.folder import has_begun
+from gaitformer.training.api import choose_config, overrides_of, train
+
+
+class _PrintConfig(Action):
+    def __call__(self, parser: ArgumentParser, args: Namespace, *_: Any) -> None:  # type: ignore[override]
+        args.print_config = True
+        for option in parser._actions:  # no data is read, and no folder written
+            option.required = False
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,8 +53,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="threads that draw batches (default: 2 on a GPU, 0 on a CPU)",
     )
+    about = "print the settings that would run, as YAML, and stop"
+    parser.add_argument("--print_config", "--print-config", action=_PrintConfig, nargs=0, help=about)
     options.add_settings(parser)
 
 
 def run(args: Namespace) -> None:
-    train(**options.keywords(args))
+    keywords = options.keywords(args, "print_config")
+    if not args.print_config:
+        train(**keywords)
+        return
+    settings = {name: x for name, x in keywords.items() if name not in signature(train).parameters}
+    resumed = args.out if args.resume and args.out and has_begun(args.out) else None
+    print(
+        dump_config(choose_config(args.config, overrides_of(settings, args.partition), resumed, args.init)),
+        end="",
+    )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import gaitformer
 from gaitformer.cli import options
 from gaitformer.config.split import subject_numbers
-from gaitformer.console import console, print_error, printable, some
 from gaitformer.errors import SomeSkipped, check_exists
-from gaitformer.run_folder import check_run
+from gaitformer.runs.folder import check_run
+from gaitformer.runtime.console import console, counted, print_error, printable, some
 
 if TYPE_CHECKING:
     from gaitformer.inference.recognizer import Recognizer
@@ -20,7 +20,7 @@ LOAD_OPTIONS = ("run", "fused", "device", "all_frames", "batch_size", "precision
 
 
 def add_arguments(parser: ArgumentParser, within: str) -> None:
-    options.add_subject_level(parser, within, least=0)
+    options.add_reading(parser, within, least=0)
     parser.add_argument("--merge-people", action="store_true", help="a name in several paths is one person")
     options.add_path(parser)
     options.add_embedding(parser)
@@ -75,13 +75,14 @@ def load_recognizer(args: Namespace, paths: list[Path]) -> "Recognizer":
         check_exists(*paths)
     model = gaitformer.load(**{name: getattr(args, name) for name in LOAD_OPTIONS})
     model.warn = lambda text: print_error(printable(text))
-    console.print(f"{model.path}\nWeights: {model.weights}. Sampling: {model.sampling}.")
+    about = f"Weights: {model.weights}. Sampling: {model.sampling}. {model.run.method.describe()}"
+    console.print(f"{model.path}\n{about.strip()}")
     return model
 
 
 def name_people(people: list[str]) -> str:
     names = f" ({some(people)})" if people else ""
-    return f"{len(people):,} {'person' if len(people) == 1 else 'people'}{names}"
+    return counted(len(people), "person") + names
 
 
 def fail_if_skipped(skipped: list[str]) -> None:

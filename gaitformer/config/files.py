@@ -6,15 +6,14 @@ from typing import Any
 import yaml
 
 from gaitformer.config.model import ModelConfig
-from gaitformer.config.opengait.keys import read_keys
-from gaitformer.config.opengait.translation import training_settings
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import Layer, flatten_config, resolve, unused_settings
 from gaitformer.errors import InputError
+from gaitformer.opengait.configs.keys import read_keys
+from gaitformer.opengait.configs.translation import training_settings
 
 _PRESETS = Path(__file__).with_name("presets")
 _MAX_FILE_BYTES = 2**16
-_FORMER = {"casiab-small": "casiab-small-paper"}  # the recipes that these names had in release 0.3.0
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -41,15 +40,13 @@ def load_config(
     source: str | Path | Config,
     overrides: dict[str, Any] | None = None,
     model: ModelConfig | None = None,
-    former: bool = False,
 ) -> Config:
     """Read a preset or a YAML file, ours or OpenGait's, then apply overrides like {"model.blocks": 4}.
 
     A file may name a preset as `base`. What neither sets is the paper's recipe for CASIA-B. A path in a file
     is relative to that file. `model` takes the place of a preset's model, before the user's own settings.
-    With `former`, a preset's name stands for the recipe that it had in release 0.3.0.
     """
-    layers = [Layer(_all_settings(source))] if isinstance(source, Config) else _with_bases(source, former)
+    layers = [Layer(_all_settings(source))] if isinstance(source, Config) else _with_bases(source)
     if model:
         presets = [Layer(_section(x.settings, "model", False), True) for x in layers if x.is_preset]
         replacement = Layer(_section(flatten_config(Config(model=model)), "model", True))
@@ -66,14 +63,13 @@ def _section(settings: dict[str, Any], name: str, inside: bool) -> dict[str, Any
     return {key: x for key, x in settings.items() if key.startswith(f"{name}.") == inside}
 
 
-def _with_bases(source: str | Path, former: bool) -> list[Layer]:
-    source = _FORMER.get(source, source) if former and isinstance(source, str) else source
+def _with_bases(source: str | Path) -> list[Layer]:
     layer = Layer(_read(source), is_preset=source in preset_names())
     if (base := layer.settings.pop("base", None)) is None:
         return [layer]
     if base not in preset_names():
         raise InputError(f"{source}: base must be one of {', '.join(preset_names())}, got {base!r}")
-    return [*_with_bases(base, former), layer]
+    return [*_with_bases(base), layer]
 
 
 def _all_settings(config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A config as a flat list of dotted names, and the way from layers of such settings back to a config."""
 
 import json
-from dataclasses import Field, fields, is_dataclass, replace
+from dataclasses import MISSING, Field, fields, is_dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args, get_origin
@@ -38,11 +38,15 @@ def _own_fields(section: Any) -> list[Field[Any]]:
     return [x for x in fields(section) if not (x.kw_only or is_dataclass(x.type))]
 
 
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
 @cache
 def own_settings() -> dict[str, Setting]:
     """The settings that belong to no registered part."""
     return {
-        f"{prefix}{x.name}": Setting(x.type, x.default, registry.documented(section).get(x.name, ""))
+        f"{prefix}{x.name}": Setting(x.type, _default(x), registry.documented(section).get(x.name, ""))
         for prefix, section in {"": Config, **{f"{name}.": x for name, x in SECTIONS.items()}}.items()
         for x in _own_fields(section)
     }
@@ -133,7 +137,7 @@ def unknown_setting(name: str) -> UnknownSetting:
     is_near_own = "." not in name and get_close_matches(name, own_settings(), cutoff=0.8)
     known = list(own_settings()) if is_near_own else _all_spellings()  # listing the parts imports torch
     close = [x for x in known if x.endswith(f".{name}")] or get_close_matches(name, known, n=1)
-    hint = f"did you mean {min(close, key=len)!r}?" if close else "`gaitformer train --help` lists them all."
+    hint = f"did you mean {min(close, key=len)!r}?" if close else "`gaitformer train --help-all` lists them."
     if adds := getattr(SECTIONS.get(name.partition(".")[0]), "ADDS", None):
         hint += f" The known ones are {', '.join(registry.names(adds))}, and --plugin loads your own."
     return UnknownSetting(name, hint)
@@ -143,7 +147,7 @@ def _all_spellings() -> list[str]:
     names = list(own_settings())
     for (section, slot), parts in known_parts().items():
         for part in parts:
-            names += [f"{section}.{part.name}"] * (not slot)
+            names += [] if slot else [f"{section}.{part.name}"]
             names += [
                 f"{section}.{x}" for y in part.settings for x in spellings(slot or part.name, part.name, y)
             ]
@@ -266,15 +270,22 @@ def differences(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def describe_settings() -> str:
-    """The list of all settings for `--help`, with every registered part's."""
-    lines = [f"  --{name}  {setting.help}" for name, setting in own_settings().items()]
+def describe_settings(ours: bool = True) -> str:
+    """List every setting with its default, for `--help-all`. Without `ours`, only those of plugins."""
+    lines = [f"  --{name}  {_described(x)}" for name, x in own_settings().items() if ours]
     for (section, slot), parts in known_parts().items():
-        for part in parts * (slot != "classifier"):  # the same losses fill the open slot
+        for part in parts:
+            # The losses that can fill the classifier's slot are listed under their own names.
+            if slot == "classifier" or (part.is_ours and not ours):
+                continue
             summary = (part.thing.__doc__ or "").partition("\n")[0]
             option = f"{slot} {part.name}" if slot else f"{part.name} NUMBER"
             lines += ["", f"  --{section}.{option}  {summary}"]
             for argument, x in part.settings.items():
-                default = "required" if x.default is REQUIRED else f"default: {json.dumps(x.default)}"
-                lines += [f"      --{section}.{_usual(part, argument, not slot)}  {x.help} ({default})"]
+                lines += [f"      --{section}.{_usual(part, argument, not slot)}  {_described(x)}"]
     return "\n".join(lines)
+
+
+def _described(setting: Setting) -> str:
+    default = "required" if setting.default is REQUIRED else f"default: {json.dumps(setting.default)}"
+    return f"{setting.help} ({default})"

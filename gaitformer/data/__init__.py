@@ -1,1 +1,1 @@
-"""Everything about silhouettes: finding, decoding, cleaning, aligning, storing, splitting and sampling."""
+"""From folders to labelled walks: finding, labelling, splitting and storing them."""

@@ -1,6 +1,6 @@
 """`Dataset` describes a data set: its folder layout, split, protocol and quirks.
 
-The built-in descriptions are in `gaitformer.datasets`. All other code reaches them, and a user's, through the
+The built-in descriptions are in datasets/. All other code reaches them, and a user's, through the
 registry, and never tests a data set's name.
 """
 
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gaitformer import registry
 from gaitformer.config.split import subject_numbers
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label
 
 Sides = tuple[Iterable[object], Iterable[object]]  # the training and the test subjects, as names or numbers
 
@@ -102,10 +102,10 @@ class Dataset:
     def has_signature(self, path: str) -> bool:
         return any(pattern.search(path) for pattern in self._signatures)
 
-    def root_of(self, path: str) -> str:
-        """The folder that holds the copy of the data set in which the sequence at `path` lies."""
-        match = self._match(path)
-        assert match is not None
+    def root_of(self, path: str) -> str | None:
+        """Return the data set's top folder for the sequence at `path`, or None if it misfits the layout."""
+        if not (match := self._match(path)):
+            return None
         above, first = path[: match.start()], match[0].lstrip("/").partition("/")[0]
         return above.removesuffix(f"/{first}")  # unpacking often doubles a folder, as in 001/001
 

@@ -23,9 +23,8 @@ from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
 from gaitformer.data.description import is_sequence_folder
-from gaitformer.data.reading import SPARE
-from gaitformer.data.sequence import Parts, clean_name
-from gaitformer.data.walk_files import (
+from gaitformer.errors import InputError
+from gaitformer.masks.files import (
     DamagedFile,
     File,
     archive_stem,
@@ -35,7 +34,8 @@ from gaitformer.data.walk_files import (
     list_files,
     on_disk,
 )
-from gaitformer.errors import InputError
+from gaitformer.masks.reading import SPARE
+from gaitformer.masks.sequence import Parts, clean_name
 
 MAX_NESTING = 3
 

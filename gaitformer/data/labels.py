@@ -1,38 +1,29 @@
 """Gives each walk in a folder tree its subject, condition and view. Every command uses these rules.
 
-A registered data set is labelled by its description, and own data by the depth and the names of its folders.
-If it is unclear which folders are the people, the user is asked for --subject-level. The code never guesses.
+A registered data set is labelled by its description. Own data is read as person/walk. In a deeper tree, names
+cannot show which folders are the people, so the user is asked for --subject-level.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
-from gaitformer.console import some
 from gaitformer.data.description import Dataset, dataset_named, recognise
-from gaitformer.data.sequence import GALLERY, UNLABELLED, Label, Parts, is_person, subject_id
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import GALLERY, UNLABELLED, Label, Parts, subject_id
+from gaitformer.runtime.console import some
 
-# Folder names that cannot be a person
-_NUMBER = r"[ _-]?\d+"
-_CONDITION = re.compile(r"(nm|bg|cl)-\d\d|(normal|bag|coat)([ _-]?\d+)?", re.I)
-_WALK = re.compile(rf"(walk|take|seq(uence)?|clip|trial){_NUMBER}|{_CONDITION.pattern}", re.I)
-_VIEW = re.compile(rf"(cam(era)?|view|angle){_NUMBER}", re.I)
-_GROUP = re.compile(
-    rf"{_VIEW.pattern}|(day|week|session|scene|site)({_NUMBER}|[ _-][a-z])|\d{{4}}([_-]\d\d){{2}}"
-    r"|camid\d+_videoid\d+|train(ing)?|test(ing)?|val(idation)?|(in|out)doors?"
-    "|mon(day)?|tue(sday)?|wed(nesday)?|thu(rsday)?|fri(day)?|saturday|sunday",
-    re.I,
-)
-# Folder names that do look like a person
-_PERSON = re.compile(rf"(id|person|sub(j|ject)?|participant){_NUMBER}|p\d\d+", re.I)
+# The two conventions by which a user can name folders
+_WALK = re.compile(r"(walk|take)[ _-]?\d+", re.I)
+_VIEW = re.compile(r"(cam(era)?|view|angle)[ _-]?\d+", re.I)
+
+TWO_PEOPLE = "training and scoring take at least two people"
 
 
 class UnclearSubjects(InputError):
-    """The folders' names do not tell which of them are the people."""
+    """The folders do not tell which of them are the people."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,7 @@ class Naming:
     dataset: str = "auto"
     subject_level: int | None = None  # 1 for the tree's entries, 2 for theirs; 0 for the tree itself
     prefer: str = "auto"  # the data set to try first, which is the one that the run was trained on
+    people: frozenset[str] = frozenset()  # the subjects that a partition file lists
 
     def __post_init__(self) -> None:
         dataset_named(self.dataset)  # a misspelt name fails here, before a long search
@@ -55,7 +47,11 @@ class Tree(NamedTuple):
     where: str  # for messages
     root: Parts  # its absolute path
     walks: list[Parts]
-    example: str = ""  # one of its files, for messages
+    filmed: Collection[Parts] = ()  # the walks that were found in a video
+
+    def recording(self, walk: Parts) -> Parts:
+        """Return the path of the walk's video, or else its own. A video's walks are no level of the tree."""
+        return walk[:-1] if walk in self.filmed else walk
 
 
 class Labelling(NamedTuple):
@@ -63,15 +59,6 @@ class Labelling(NamedTuple):
     labels: list[Label | None]  # None for a walk outside the layout; an unlabelled probe has no subject
     level: int | None = None  # of own data's subjects
     note: str = ""
-
-
-def could_be_people(names: Iterable[str]) -> bool:
-    """Whether any of these folder names could be a person, unlike walk1, day2 or probe."""
-    return any(is_person(x) and not _is_walk_or_group(x) for x in names)
-
-
-def _is_walk_or_group(name: str) -> bool:
-    return bool(_WALK.fullmatch(name) or _GROUP.fullmatch(name))
 
 
 def label_tree(tree: Tree, naming: Naming, whole: bool) -> Labelling:
@@ -99,16 +86,20 @@ def label_tree(tree: Tree, naming: Naming, whole: bool) -> Labelling:
             )
         dataset = dataset_named()
 
-    if level is None:
-        if whole and not is_named:
-            _check_whole(tree, recognise(absolute).dataset)
-        level = _find_level(tree, whole, trust_names=not is_named)
     note = ""
-    if found.resembles and whole and not is_named:
-        note = (
-            f"  It is laid out like {found.resembles.title}, which has no {found.misfit}. "
-            f"If it is that data set, give the name {found.resembles.name} with --dataset or --split.dataset."
-        )
+    if whole and not is_named:
+        if level is None and (around := recognise(absolute).dataset).layout:
+            raise UnclearSubjects(
+                f"{tree.where} is only a part of {around.title}, and {TWO_PEOPLE}: give the folder that "
+                f"holds the subjects, as in {around.example}; found {paths[0]}"
+            )
+        if found.resembles:
+            note = (
+                f"It is laid out like {found.resembles.title}, which has no {found.misfit}. If it is that "
+                f"data set, give the name {found.resembles.name} with --dataset or --split.dataset."
+            )
+    if level is None:
+        level = _find_level(tree, naming.people, whole, note)
     return Labelling(dataset, _distinct(tree.where, _own_labels(tree, level), dataset), level, note)
 
 
@@ -121,83 +112,37 @@ def _subjects_are_at(level: int, tree: Tree, labels: list[Label | None]) -> bool
     return all(label.subject == _folder_at(level, tree, parts) for parts, label in pairs if label)
 
 
-def _check_whole(tree: Tree, dataset: Dataset) -> None:
-    """Refuse a folder that is one level too deep or too shallow. It would give wrong subjects silently."""
-    tops = sorted({parts[0] for parts in tree.walks if parts})
-    if dataset.layout:
-        problem = f"is only a part of {dataset.title}"
-    elif len(tops) < 2 and not _has_roles(tops):
-        problem = f"has {some(tops) or 'no folder'} where its subjects should be"
-    else:
-        return
-    example = tree.example or "/".join(tree.walks[0])
-    raise UnclearSubjects(
-        f"{tree.where} {problem}: expected {dataset.example}; found {example}. "
-        "Give the folder that holds the subjects, or their depth in this one with --subject-level"
-    )
-
-
-def _has_roles(tops: list[str]) -> bool:
-    """Whether the top folders are a gallery and its probes, rather than people."""
-    return any(map(GALLERY.fullmatch, tops)) and not any(map(is_person, tops))
-
-
-def _find_level(tree: Tree, whole: bool, trust_names: bool) -> int:
-    """Work out the depth of the subjects' folders, or raise UnclearSubjects."""
-    walks = [parts for parts in tree.walks if parts]
-    tops = sorted({parts[0] for parts in walks})
-    if _has_roles(tops):
-        _check_unambiguous(tree.where, [parts[1:] for parts in walks if GALLERY.fullmatch(parts[0])], 2)
-        return 2
-    if not whole and all(map(_WALK.fullmatch, tops)):
+def _find_level(tree: Tree, listed: frozenset[str], whole: bool, note: str) -> int:
+    """Return the depth of the people's folders, or raise UnclearSubjects."""
+    walks = [x for x in map(tree.recording, tree.walks) if not (x and UNLABELLED.fullmatch(x[0]))]
+    levels = _names_by_level(walks)
+    first = 2 if levels and all(map(GALLERY.fullmatch, levels[0])) else 1
+    shares = [len(listed & set(map(subject_id, names))) / len(names) for names in levels]
+    for named in (
+        [n for n, x in enumerate(shares, 1) if x > 0],
+        [n for n, x in enumerate(shares, 1) if x == 1],
+    ):
+        if len(named) == 1:
+            return named[0]
+    are_walks = bool(tree.walks) and all(map(_WALK.fullmatch, levels[0] if levels else ()))
+    if are_walks and len(levels) < 2 and walks:
         return 0
-    _check_unambiguous(tree.where, walks)
-    if trust_names and (whole or any(len(parts) > 1 for parts in walks)):
-        _check_named_as_people(tree.where, walks)
-    return 1
+    if len(levels) > first + 1 or (are_walks and levels):
+        every = walks if whole else [(tree.root[-1], *x) for x in walks]
+        raise UnclearSubjects(f"{ask_for_level(tree.where, every, 1 if whole else 0)}. {note}".strip(". "))
+    return first
 
 
-def doubts_about_subjects(where: str, walks: list[Parts]) -> list[str]:
-    """Check the subjects of a store from release 0.3.0, which took the top folders without asking."""
-    _check_named_as_people(where, walks)
-    try:
-        _check_unambiguous(where, walks)
-    except UnclearSubjects as doubt:
-        return [f"  Its subjects are taken as they were prepared, but {doubt}."]
-    return []
+def _names_by_level(walks: list[Parts]) -> list[list[str]]:
+    depth = max(map(len, walks), default=0)
+    return [sorted({parts[level] for parts in walks if len(parts) > level}) for level in range(depth)]
 
 
-def _check_named_as_people(where: str, walks: list[Parts]) -> None:
-    """Refuse top folders that are named like days or cameras, or whose entries are named like people."""
-    tops = sorted({parts[0] for parts in walks})
-    below = {parts[1] for parts in walks if len(parts) > 2}
-    deeper = below and all(map(_PERSON.fullmatch, below)) and not any(map(_PERSON.fullmatch, tops))
-    if (deeper or not could_be_people(tops)) and any(map(is_person, tops)):
-        raise UnclearSubjects(
-            f"{where} has {some(tops)} where its subjects should be; found {'/'.join(walks[0])}. "
-            "Give --subject-level 1 if these are the people, or 2 if their entries are"
-        )
-
-
-def _check_unambiguous(where: str, walks: list[Parts], level: int = 1) -> None:
-    """Refuse a tree that could be day/person/walk as well as person/condition/view.
-
-    People usually outnumber days and conditions, so it is suspect if the second level repeats more names than
-    the first has.
-    """
-    entries: dict[str, set[str]] = {}
-    for (top, name), held in Counter(parts[:2] for parts in walks if len(parts) >= 3).items():
-        # A folder take1 that holds one walk is that walk.
-        if not (_CONDITION if held > 1 else _WALK).fullmatch(name):
-            entries.setdefault(top, set()).add(name)
-    tops = sorted({parts[0] for parts in walks if parts})
-    count = Counter(name for names in entries.values() for name in names)
-    repeated = ([name for name in names if count[name] >= min(2, len(tops))] for names in entries.values())
-    if len(most := max(repeated, key=len, default=[])) > len(tops):
-        raise UnclearSubjects(
-            f"it is ambiguous who the people in {where} are: give --subject-level {level} if they are "
-            f"{some(tops)}, or --subject-level {level + 1} if they are {some(sorted(most))}"
-        )
+def ask_for_level(where: str, walks: list[Parts], first: int) -> str:
+    """Return the question for a tree that is unclear. It lists the names at each level, from `first` on."""
+    levels = enumerate(_names_by_level(walks), first)
+    choices = "; ".join(f"--subject-level {level} if they are {some(names)}" for level, names in levels)
+    return f"it is ambiguous who the people in {where} are: give {choices}"
 
 
 def _own_labels(tree: Tree, level: int) -> list[Label | None]:
@@ -224,12 +169,15 @@ def _own_labels(tree: Tree, level: int) -> list[Label | None]:
 
 
 def _condition_and_view(above: Parts, below: Parts) -> tuple[str, str]:
-    """Derive the condition and the view from the folders `above` and `below` the subject's."""
+    """Split the folders `above` and `below` the subject's into the condition and the view.
+
+    The view is a folder named like cam2. Otherwise it is the last of condition/view, as in OpenGait.
+    """
     names = [*above, *below]
-    deep = range(len(above), len(names)) if len(below) > 1 else range(0)
-    named = [index for index in (*range(len(above)), *deep) if _VIEW.fullmatch(names[index])]
-    possible = [index for index in deep if not _is_walk_or_group(names[index])]
-    view = names.pop(views[-1]) if (views := named or possible) else ""
+    views = [index for index, name in enumerate(names) if _VIEW.fullmatch(name)]
+    if not views and len(below) > 1 and not _WALK.fullmatch(below[-1]):
+        views = [-1]
+    view = names.pop(views[-1]) if views and len(names) > 1 else ""
     return "-".join(names), view
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from gaitformer.config.split import SplitConfig, subject_numbers
 from gaitformer.data.description import Dataset
-from gaitformer.data.sequence import Label, clean_name, is_person, people, subject_id
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label, clean_name, is_person, people, subject_id
+from gaitformer.runtime.outputs import PathLike
 
 _MAX_FILE_BYTES = 2**25
 _TITLE_ROWS = 20  # the header lies within these
@@ -68,6 +69,14 @@ def read_partition(path: Path) -> Partition:
         raise InputError(f"{path} is not text in UTF-8 or UTF-16; save it as JSON or as CSV UTF-8") from None
     except (ValueError, csv.Error, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def listed_people(path: PathLike | None) -> frozenset[str]:
+    """Return everyone whom the partition file at `path` lists, or nobody if there is no file."""
+    if not path:
+        return frozenset()
+    partition = read_partition(Path(path))
+    return partition.train | partition.test
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,18 +8,16 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from gaitformer.console import counting, some
 from gaitformer.data.description import Dataset, all_datasets, is_sequence_folder
 from gaitformer.data.folders import Archives, Folder, list_folders, lone_file
-from gaitformer.data.numbering import check_frame_count, numbers_in
-from gaitformer.data.reading import SPARE, Method, Reading, read_files, sort_names, walk_file
-from gaitformer.data.sequence import Drop, Parts, clean_name
-from gaitformer.data.walk_files import (
+from gaitformer.errors import InputError
+from gaitformer.masks.clips import from_masks
+from gaitformer.masks.files import (
     MAX_FILE_BYTES,
     File,
     NotAWalk,
+    UnclearAxes,
     archive_stem,
     is_array,
     is_data,
@@ -27,20 +25,17 @@ from gaitformer.data.walk_files import (
     naming,
     suffix,
 )
-from gaitformer.errors import InputError
+from gaitformer.masks.numbering import check_frame_count, numbers_in
+from gaitformer.masks.pipeline import process
+from gaitformer.masks.reading import SPARE, Method, Reading, read_files, sort_names, walk_file
+from gaitformer.masks.sequence import Drop, Filmed, Parts, clean_name
+from gaitformer.runtime.console import counted, counting, printable, some
+from gaitformer.video.footage import Masks
 
 _DOCUMENT = re.compile(r"(\.(txt|md|rst|pdf|docx?|csv|tsv|xlsx?|json|ya?ml|xml|ini|log|py|sh|ipynb))?")
 
+_NAMED, _REASONS = 5, 40  # at most so many paths for each reason, and so many reasons
 _GLANCE = 251  # so many bytes apart, a few of them tell nearly all files of one size apart
-
-
-class Filmed(NamedTuple):
-    """What is known of a walk that was found in a video."""
-
-    start: float  # seconds
-    end: float
-    left_out: dict[str, int]  # frames, by their reason
-    unsure: bool  # whether it may be a bystander's: the video shows several people, and none was chosen
 
 
 @dataclass(frozen=True)
@@ -57,6 +52,7 @@ class Found:
     outline: tuple[int, int]  # its number of files and the size of one, which a copy shares
     links: int  # how many symbolic links lead to it
     filmed: Filmed | None = None
+    segmented: Masks | None = None  # if its one file is the footage in which these were found
 
     @property
     def path(self) -> str:
@@ -64,13 +60,16 @@ class Found:
 
     def read(self, files: list[File], dataset: Dataset, method: Method) -> Reading:
         """Read the walk from its `files`, in the way that its data set's description asks for."""
+        if self.segmented:
+            with naming(self.where):
+                return process(from_masks(self.segmented.numbers, self.segmented.frame), method)
         if dataset.file:
             files = [x for x in files if not is_array(x.name) or re.fullmatch(dataset.file, x.name, re.I)]
             if not files:
                 with naming(self.where):
                     raise NotAWalk(f"has no file with the name that {dataset.title} gives its silhouettes")
         align = method.align or (dataset.align_images and self.images > 0)
-        return read_files(self.where, files, method._replace(align=align, published=dataset.published))
+        return read_files(self.where, files, method._replace(align=align, trusted=dataset.published))
 
 
 @dataclass
@@ -88,10 +87,6 @@ class Scan:
 
     def drop(self, what: str, reason: str, parts: Parts, count: int = 1) -> None:
         self.drops.append(Drop(what, reason, clean_name("/".join(parts)) or ".", count))
-
-
-# Replaces each video of footage in a scan with the walks in it. `gaitformer.video.inputs` has the one in use.
-FindWalks = Callable[[Scan], None]
 
 
 def scan(source: Path, archives: Archives, subject_level: int | None = None) -> Scan:
@@ -173,6 +168,8 @@ def _is_walk(folder: Folder, name: str, result: Scan) -> bool:
     try:
         if is_array(name) or (folder.folders and not folder.parts):
             read_files("", [folder.entry(name).file])
+    except UnclearAxes:  # it is read with --axes, or refused then
+        pass
     except NotAWalk as error:
         result.drop(SPARE, error.reason, (*folder.parts, name))
         return False
@@ -213,6 +210,20 @@ def without_links(walks: list[Found], names: list[str]) -> tuple[list[int], list
     return sorted(kept.values()), drops
 
 
+def describe_drops(drops: list[Drop]) -> list[str]:
+    """Summarise what was left out: a line for each reason, with the first few paths."""
+    groups: dict[tuple[str, str], list[Drop]] = {}
+    for drop in drops:
+        groups.setdefault((drop.what, drop.reason), []).append(drop)
+    lines = []
+    for (what, reason), group in sorted(groups.items()):
+        count, named = sum(drop.number for drop in group), group[: 1 if what == "frame" else _NAMED]
+        paths = ", ".join(drop.path for drop in named) + (", ..." if len(group) > len(named) else "")
+        lines.append(printable(f"  Left out {counted(count, what)} ({reason}): {paths}"))
+    more = len(lines) - _REASONS
+    return [*lines[:_REASONS], f"  ... and for {more:,} more reasons"] if more > 0 else lines
+
+
 def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
     """A warning line if some walks are byte-for-byte copies. Most are told apart without being read."""
 
@@ -227,7 +238,7 @@ def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
         return []
     count = sum(len(group) - 1 for group in groups)
     examples = [f"{names[a]} = {names[b]}" for a, b, *_ in groups]
-    return [f"  Identical copies flatter a score, and {count:,} of the walks are copies: {some(examples)}"]
+    return [f"Identical copies flatter a score, and {count:,} of the walks are copies: {some(examples)}"]
 
 
 def _split(groups: list[list[int]], key: Callable[[int], Hashable]) -> list[list[int]]:

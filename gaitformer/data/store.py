@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.data.alignment import Frames
 from gaitformer.data.description import dataset_named
-from gaitformer.data.labels import Naming, Tree, doubts_about_subjects, label_tree
+from gaitformer.data.labels import Naming, Tree, label_tree
 from gaitformer.data.partitions import DEFAULT_ORIGIN, from_json
-from gaitformer.data.sequence import SIZE, Label, Sequence
-from gaitformer.data.walk_files import naming
 from gaitformer.errors import InputError, check_format
+from gaitformer.masks.alignment import Frames
+from gaitformer.masks.files import naming
+from gaitformer.masks.pipeline import Method
+from gaitformer.masks.sequence import SIZE, Label, Sequence
+from gaitformer.runtime.console import counted
 
 FORMAT_VERSION = 1
 FRAMES, NUMBERS = "frames.u8", "numbers.i64"
@@ -69,23 +71,27 @@ class Store:
 
     def settle_subjects(self, subject_level: int | None) -> list[str]:
         """Relabel the sequences if `subject_level` puts the subjects elsewhere. Return notes for the user."""
-        walks = [tuple(label.path.split("/")) for label in self.labels]
-        if subject_level is not None:
-            tree = Tree(self.where, Path(self.where).resolve().parts, walks)
-            name = self.dataset.name
-            given = Naming("auto" if self.dataset.layout else name, subject_level, prefer=name)
-            dataset, labels, *_ = label_tree(tree, given, whole=True)
-            if labels != self.labels:
-                kept = [(x, span) for x, span in zip(labels, self._spans, strict=True) if x and x.subject]
-                if not kept:
-                    raise InputError(f"{self.where} has no subjects at --subject-level {subject_level}")
-                self.labels, self._spans = [x for x, _ in kept], [span for _, span in kept]
-                self.dataset, self.partition, self.split_given = dataset, None, False
-                if lost := len(walks) - len(kept):
-                    return [f"  Left out {lost:,} sequences without a subject."]
-        elif not self.dataset.layout and "subject_level" not in self.manifest:
-            return doubts_about_subjects(self.where, walks)
-        return []
+        if subject_level is None:
+            return []
+        walks, name = [tuple(label.path.split("/")) for label in self.labels], self.dataset.name
+        naming = Naming("auto" if self.dataset.layout else name, subject_level, prefer=name)
+        dataset, labels, *_ = label_tree(
+            Tree(self.where, Path(self.where).resolve().parts, walks), naming, True
+        )
+        if [x and x.subject for x in labels] == [x.subject for x in self.labels]:
+            return []
+        kept = [(x, span) for x, span in zip(labels, self._spans, strict=True) if x and x.subject]
+        if not kept:
+            raise InputError(f"{self.where} has no subjects at --subject-level {subject_level}")
+        self.labels, self._spans = [x for x, _ in kept], [span for _, span in kept]
+        self.dataset, self.partition, self.split_given = dataset, None, False
+        lost = len(walks) - len(kept)
+        return [f"  Left out {counted(lost, 'sequence')} without a subject."] if lost else []
+
+    @property
+    def method(self) -> Method:
+        """The choices of `prepare` that a run passes on. A benchmark's lack of clean-up is not one."""
+        return Method(self.manifest["align"], self.dataset.published or self.manifest.get("clean", True))
 
     def stamps(self) -> list[str]:
         """Texts that change when any of the files does."""

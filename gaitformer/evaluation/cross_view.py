@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.protocols import Protocol, Retrieval
 from gaitformer.evaluation.report import Report, format_columns, format_score
+from gaitformer.masks.sequence import Label
 
 if TYPE_CHECKING:
     from gaitformer.evaluation.distances import Comparisons

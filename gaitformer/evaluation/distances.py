@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gaitformer.data.sequence import Label, subject_id
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label, subject_id
 
 FALSE_ACCEPT_PERCENTS = (10, 1, 0.1, 0.01, 0.001, 0.0001)
 _RESULT_ELEMENTS = 2**25  # 256 MiB

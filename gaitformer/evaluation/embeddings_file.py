@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gaitformer.data.sequence import Label, clean_name
 from gaitformer.errors import InputError, check_format
-from gaitformer.outputs import EMBEDDINGS, PathLike, writing
+from gaitformer.masks.sequence import Label, clean_name
+from gaitformer.runtime.outputs import EMBEDDINGS, PathLike, writing
 
 FORMAT_VERSION = 1
 _FIELDS = ("subjects", "conditions", "views", "paths")
-_EXTRAS = ("sampling", "weights", "frames", "trained_on", "digests", "format_version")
+_EXTRAS = ("sampling", "weights", "frames", "trained_on", "digests", "mirrored", "times", "format_version")
 _DIGITS = {"conditions": 2, "views": 3}  # as in OU-MVLP, for labels that were saved as numbers
 
 
@@ -30,8 +30,11 @@ class Embeddings(NamedTuple):
     frames: list[int] | None = None  # each sequence's length before sampling, if known
     trained_on: list[str] | None = None  # the subjects in `labels` that the model was trained on, if known
     digests: list[str] | None = None  # of each sequence's aligned frames, by which `enroll` knows it
+    mirrored: Tensor | None = None  # [N, parts, dim] of the mirror images; NaN where none was embedded
+    times: Tensor | None = None  # [N, 2]: a walk's start and end in its video, in seconds; NaN for no video
 
     def rows(self, indices: list[int]) -> "Embeddings":
+        """Return the embeddings of these sequences alone."""
         if indices == list(range(len(self.labels))):
             return self
         return self._replace(
@@ -39,7 +42,34 @@ class Embeddings(NamedTuple):
             labels=[self.labels[index] for index in indices],
             frames=self.frames and [self.frames[index] for index in indices],
             digests=self.digests and [self.digests[index] for index in indices],
+            mirrored=None if self.mirrored is None else self.mirrored[indices],
+            times=None if self.times is None else self.times[indices],
         )
+
+
+def concatenate(sets: list[Embeddings], frames: int) -> Embeddings:
+    """Join embeddings that one model made. A sequence whose length is unknown is given `frames`."""
+    if len(sets := [x for x in sets if x.labels] or sets[:1]) == 1:
+        return sets[0]
+
+    def joined(tensors: list[Tensor | None]) -> Tensor | None:
+        if not (shapes := [x.shape[1:] for x in tensors if x is not None]):
+            return None
+        pairs = zip(sets, tensors, strict=True)
+        return torch.cat(
+            [torch.full((len(x.labels), *shapes[0]), torch.nan) if y is None else y for x, y in pairs]
+        )
+
+    is_known = all(x.trained_on is not None for x in sets)
+    return sets[0]._replace(
+        values=torch.cat([x.values for x in sets]),
+        labels=[label for x in sets for label in x.labels],
+        frames=[length for x in sets for length in x.frames or [frames] * len(x.labels)],
+        trained_on=sorted({name for x in sets for name in x.trained_on or ()}) if is_known else None,
+        digests=[digest for x in sets for digest in x.digests or [""] * len(x.labels)],
+        mirrored=joined([x.mirrored for x in sets]),
+        times=joined([x.times for x in sets]),
+    )
 
 
 def write_embeddings(path: PathLike, embeddings: Embeddings) -> None:
@@ -53,6 +83,9 @@ def write_embeddings(path: PathLike, embeddings: Embeddings) -> None:
     for name, texts in (("trained_on", embeddings.trained_on), ("digests", embeddings.digests)):
         if texts is not None:
             arrays[name] = np.array(texts, str)
+    for name, tensor in (("mirrored", embeddings.mirrored), ("times", embeddings.times)):
+        if tensor is not None:
+            arrays[name] = tensor.numpy()
     with writing(path, EMBEDDINGS) as file:
         np.savez(file, embeddings=embeddings.values.numpy(), format_version=FORMAT_VERSION, **arrays)
 
@@ -89,7 +122,19 @@ def read_embeddings(path: Path, may_be_empty: bool = False) -> Embeddings:
         frames.tolist() if frames.shape == (len(values),) and frames.dtype.kind in "iu" else None,
         None if trained_on is None else _texts(path, "trained_on", trained_on, trained_on.size),
         _texts(path, "digests", arrays["digests"], len(values)) if "digests" in arrays else None,
+        _numbers(path, "mirrored", arrays, values.shape),
+        _numbers(path, "times", arrays, (len(values), 2)),
     )
+
+
+def _numbers(path: Path, name: str, arrays: dict[str, NDArray[Any]], shape: tuple[int, ...]) -> Tensor | None:
+    if (array := arrays.get(name)) is None:
+        return None
+    if array.shape != shape or array.dtype not in (np.float32, np.float64):
+        raise InputError(
+            f"{path}: {name} must be numbers {list(shape)}, got {array.dtype} {list(array.shape)}"
+        )
+    return torch.from_numpy(array)
 
 
 def _load(path: Path) -> dict[str, NDArray[Any]]:

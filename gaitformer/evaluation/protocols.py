@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from gaitformer.data.description import Dataset
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.report import Report, format_scores
+from gaitformer.masks.sequence import Label
 
 if TYPE_CHECKING:
     from gaitformer.evaluation.distances import Comparisons
@@ -110,7 +110,7 @@ class Retrieval(Protocol):
         ranks, people = across or every, len({labels[index].subject for index in gallery})
         scores = summarise(ranks)
         table = {"%, other views": scores, "%, all views": summarise(every)} if across else {"%": scores}
-        method += ", without the probe's own view" * bool(across)
+        method += ", without the probe's own view" if across else ""
         listed = (partition.probes or frozenset()) | (partition.gallery or frozenset())
         skipped, absent = (
             len(probes) - len(ranks),
@@ -124,10 +124,15 @@ class Retrieval(Protocol):
             scores = scores | {f"{name}_with_same_view": x for name, x in table["%, all views"].items()}
         elif has_views:
             lines.append("No subject has sequences at two views, so these are matches within a view.")
+        elif self.across_views and not any(label.view for label in labels):
+            lines.append(
+                "The views are unknown, so same-camera matches count. To leave them out, "
+                "name a folder after each camera, as in ann/walk1/cam2."
+            )
         if people == 1:
             lines.append("With one test subject, every search succeeds. Test on more people.")
         if skipped:
-            where = " at other views" * bool(across)
+            where = " at other views" if across else ""
             lines.append(f"{skipped:,} more probes are skipped: the gallery lacks their subject{where}.")
         if absent:
             lines.append(f"{absent:,} sequences that the partition lists are not among the test data.")

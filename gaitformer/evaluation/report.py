@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gaitformer.errors import InputError, check_format
-from gaitformer.outputs import Kind, PathLike, csv_bytes, write_output
+from gaitformer.runtime.outputs import Kind, PathLike, csv_bytes, write_output
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**24

@@ -12,19 +12,26 @@ import torch
 from torch import Tensor
 
 from gaitformer.config.split import SplitConfig
-from gaitformer.console import console, some
 from gaitformer.data.description import Dataset, dataset_named
 from gaitformer.data.partitions import Partition, choose_split, select, subject_ids, subjects_of, testing_on
-from gaitformer.data.seen import names_of
-from gaitformer.data.sequence import Label, is_person, people
-from gaitformer.devices import pick_device
 from gaitformer.errors import InputError
 from gaitformer.evaluation.distances import Comparisons
 from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings
 from gaitformer.evaluation.protocols import Protocol, protocol_of
 from gaitformer.evaluation.report import Report, format_columns
-from gaitformer.outputs import EMBEDDINGS, SCORES_CSV, SCORES_JSON, SUBMISSION, PathLike, check_outputs
+from gaitformer.masks.sequence import Label, is_person, people
 from gaitformer.registry import lookup
+from gaitformer.runs.seen import names_of
+from gaitformer.runtime.console import console, some
+from gaitformer.runtime.devices import pick_device
+from gaitformer.runtime.outputs import (
+    EMBEDDINGS,
+    SCORES_CSV,
+    SCORES_JSON,
+    SUBMISSION,
+    PathLike,
+    check_outputs,
+)
 
 IF_NAMESAKES = "if they only share their names, add --other-people"
 _CPU = torch.device("cpu")
@@ -52,11 +59,12 @@ def score(file: PathLike, protocol: str, *, device: str = "auto", **options: Any
 
     left_out, unlabelled = len(labels) - len(tested.labels), sum(not label.subject for label in labels)
     others = len(subjects_of(labels) - subjects_of(tested.labels) - {""})
-    console.print(
-        f"Scoring {len(tested.labels):,} sequences."
-        + f" Left out {left_out - unlabelled:,}, of {others:,} subjects not under test." * bool(others)
-        + f" Left out {unlabelled:,} unlabelled probes." * bool(unlabelled)
-    )
+    summary = f"Scoring {len(tested.labels):,} sequences."
+    if others:
+        summary += f" Left out {left_out - unlabelled:,}, of {others:,} subjects not under test."
+    if unlabelled:
+        summary += f" Left out {unlabelled:,} unlabelled probes."
+    console.print(summary)
     return scoring.report(dataset, tested, partition, where, {"sequences_left_out": left_out})
 
 
@@ -126,22 +134,31 @@ class Scoring:
         report = report.with_method(
             method | {"weights": tested.weights or None, "training_subjects": trained}
         )
+        scored = who_is_scored(split, labels)
         walks = "\n".join(sorted(label.key for label in labels if is_person(label.subject)))
-        report.json.update(run or {}, test_set=hashlib.sha256(walks.encode()).hexdigest()[:16])
+        report.json.update(
+            run or {},
+            scored_subjects=scored,
+            test_set=hashlib.sha256(walks.encode()).hexdigest()[:16],
+        )
         if unchecked:
             report.json["unchecked_subjects"] = people(labels)
         report.write_json(self.json, SCORES_JSON)
         report.write_csv(self.csv, SCORES_CSV)
-        lines = [
-            f"Protocol: {dataset.name}. Sampling: {tested.sampling}. Split: {split.origin}.",
-            report.text,
-        ]
+        lines = [f"Protocol: {dataset.name}. Sampling: {tested.sampling}. Split: {scored}.", report.text]
         if self.submission:
             comparisons = Comparisons(tested.values, labels, device)
             lines.append(protocol.write_submission(Path(self.submission), comparisons))
         if unchecked and not dataset.has_official_split:
             lines.append("The file does not list the training subjects; leave them out with --partition.")
         return replace(report, text="\n".join(lines))
+
+
+def who_is_scored(split: Partition, labels: list[Label]) -> str:
+    """Describe the test subjects: by the split alone if all of them are in `labels`, and else by name."""
+    if len(names := names_of(split.test, labels)) == len(split.test):
+        return split.origin
+    return f"{', '.join(names) if len(names) < 9 else some(names)} ({len(names):,} of {split.origin})"
 
 
 def without_seen(seen: frozenset[str], partition: Partition, labels: list[Label]) -> Partition:

@@ -16,21 +16,21 @@ from torch import Tensor, nn
 import gait_kernels
 from gait_kernels import Conv, Fork
 from gait_kernels.arcface.reference import arcface_loss
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.horizontal_pool.reference import pool_bands
+from gait_kernels.backbone.maps import to_maps, to_pixels
+from gait_kernels.backbone.norm_activation.reference import norm_activate_both
+from gait_kernels.backbone.norm_add.reference import norm_add_activate, norm_add_fork
+from gait_kernels.backbone.stem.reference import stem_activate
+from gait_kernels.backbone.time_pool.reference import norm_add_peak
 from gait_kernels.backend import WITHOUT_WGMMA, compute_capability
-from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.horizontal_pool.reference import pool_bands
-from gait_kernels.maps import to_maps, to_pixels
-from gait_kernels.norm_activation.reference import norm_activate_both
-from gait_kernels.norm_add.reference import norm_add_activate, norm_add_fork
-from gait_kernels.stem.reference import stem_activate
-from gait_kernels.time_pool.reference import norm_add_peak
-from gaitformer.devices import autocast
 from gaitformer.errors import Disagreement
 from gaitformer.fusion.checking import find_rule, refusal
 from gaitformer.fusion.operation import Norm, Operation
 from gaitformer.fusion.report import operations_run
 from gaitformer.models.model import GaitModel
 from gaitformer.models.temporal.tpa import TPA
+from gaitformer.runtime.devices import autocast
 
 # The paths round at different places, so on a small tensor either may be the luckier one.
 _ERROR_RATIO = 4
@@ -202,7 +202,7 @@ def _check_tpa(
     if not isinstance(model.temporal, TPA) or not find_rule(model.temporal)[0] or refusal(model.temporal):
         return
     copy = deepcopy(model, {id(model.head): nn.Identity()})
-    with torch.no_grad(), torch.random.fork_rng(devices=[frames.device] * frames.is_cuda):
+    with torch.no_grad(), torch.random.fork_rng(devices=[frames.device] if frames.is_cuda else []):
         features, numbers, _ = copy.encode(frames, frame_numbers)
     module: Any = copy.temporal.eval().requires_grad_()
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from gait_kernels import Conv, Fork, is_stem, uses_triton
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gait_kernels.backend import is_eager_cpu
-from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.folded import fold_layer
+from gait_kernels.cpu.folded import fold_layer
 from gaitformer.fusion.layers import is_frozen, memory, remembered
 from gaitformer.fusion.operation import Norm, Operation
 from gaitformer.fusion.steps import Flow, Step

@@ -19,7 +19,7 @@ from gaitformer.fusion.layers import (
     overrides_methods,
 )
 from gaitformer.fusion.rules import SEQUENTIAL, SHAPES, TPA
-from gaitformer.fusion.steps import Flow, as_steps
+from gaitformer.fusion.steps import Call, Flow, as_steps
 from gaitformer.fusion.trial import Arguments, difference, shrunk
 from gaitformer.registry import fusion_rules, rule_name
 
@@ -137,4 +137,6 @@ def _check(module: nn.Module, method: str, arguments: Arguments, with_gradients:
 
 
 def _run_listed(rule: Callable[..., Any], module: nn.Module, maps: Tensor, **timing: Any) -> Any:
-    return Flow(maps, timing).run(as_steps(rule(module))).maps
+    """Run a list of layers plainly. Like the stand-ins, a layer that the rule makes skips global hooks."""
+    steps = as_steps(rule(module), lambda layer: Call(getattr(layer, "forward", layer)))
+    return Flow(maps, timing).run(steps).maps

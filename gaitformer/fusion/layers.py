@@ -104,6 +104,24 @@ def is_ours(part: Any) -> bool:
     )
 
 
+def replay_obstacle(*parts: Any, declared: bool = False) -> str | None:
+    """Return why one of these modules, functions or optimisers may not be replayed in a CUDA graph, or None.
+
+    Only its author knows whether a part counts or remembers anything in Python. So code that is neither
+    PyTorch's nor this project's must declare `replayable = True`, which also covers the modules inside it.
+    """
+    for given in parts:
+        part: Any = given.func if isinstance(given, partial) else given
+        is_module, vouched = isinstance(part, nn.Module), declared or getattr(part, "replayable", False)
+        if is_module and (has_hooks(part) or has_global_hooks()):
+            return "hooks must run at every step"
+        if not (vouched or (is_ours(part) and not (is_module and overrides_methods(part)))):
+            return f"{getattr(part, '__name__', type(part).__name__)} does not declare replayable = True"
+        if is_module and (reason := replay_obstacle(*part.children(), declared=vouched)):
+            return reason
+    return None
+
+
 def _classes(objects: Iterable[Any]) -> list[type]:
     kinds = dict.fromkeys(base for x in objects for base in type(x).__mro__)
     return [kind for kind in kinds if kind not in (nn.Module, object)]
@@ -130,7 +148,7 @@ class Watch:
             elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor)):
                 self._views.append(vars(value).values())
         self._modules = modules
-        self._methods = [x for x in _methods(kinds) if not x.__module__.startswith("torch.")]
+        self._methods = [x for x in _methods(kinds) if not str(x.__module__).startswith("torch.")]
         named = ((x.__globals__, name) for x in self._methods for name in x.__code__.co_names)
         self._globals = [(scope, name) for scope, name in named if name in scope]
         self._seen = self._look()

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.utils import _pair
 
-from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.folded import fewest_values_to_fold
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
+from gait_kernels.cpu.folded import fewest_values_to_fold
 from gaitformer.fusion import checking
 from gaitformer.fusion.chain import Chain, as_conv
 from gaitformer.fusion.layers import is_untouched, memory

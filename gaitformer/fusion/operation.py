@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 import gait_kernels
 from gait_kernels import Conv
-from gait_kernels.batch_norm.reference import BatchNorm, batch_norm
-from gait_kernels.convolution import Next
-from gait_kernels.folded import FoldedLayer
-from gait_kernels.int8 import Grid
+from gait_kernels.backbone.batch_norm.reference import BatchNorm, batch_norm
+from gait_kernels.backbone.convolution import Next
+from gait_kernels.cpu.folded import FoldedLayer
+from gait_kernels.cpu.int8 import Grid
 
 
 class Norm:

@@ -6,15 +6,15 @@ import torch
 from torch import nn
 
 from gait_kernels import describe_backend
-from gait_kernels.winograd import Winograd
+from gait_kernels.cpu.winograd import Winograd
 from gaitformer.config.model import FRAME_HEIGHT, FRAME_WIDTH
-from gaitformer.devices import describe_device
 from gaitformer.fusion.checking import find_rule, refusal
 from gaitformer.fusion.layers import CONTAINERS, is_fused, memory, restoring
 from gaitformer.fusion.matching import layer_kind
 from gaitformer.fusion.operation import Operation
 from gaitformer.fusion.rules import BANDS, METHODS, PEAK, SHAPES, TPA
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime.devices import describe_device
 
 _NORM = "fused with a ReLU or LeakyReLU that follows it, and the pool and convolution after that"
 _FUSED = {TPA: "fused TPA", BANDS: "fused horizontal pooling"}

@@ -104,12 +104,16 @@ class Join(Step):
         flow.maps = flow.settled().add_(shortcut) if self.in_place else flow.settled() + shortcut
 
 
-def as_steps(layers: Iterable[Any]) -> list[Step]:
+def as_steps(layers: Iterable[Any], call: Callable[[Any], Step] = Call) -> list[Step]:
     """Return the steps for a rule's list of modules, functions and `Residual`s. None is skipped."""
     steps: list[Step] = []
     for layer in layers:
         if isinstance(layer, Residual):
-            steps += [Split(as_steps(layer.shortcut)), *as_steps(layer.branch), Join(layer.in_place)]
+            steps += [
+                Split(as_steps(layer.shortcut, call)),
+                *as_steps(layer.branch, call),
+                Join(layer.in_place),
+            ]
         elif layer is not None:
-            steps.append(layer if isinstance(layer, Step) else Call(layer))
+            steps.append(layer if isinstance(layer, Step) else call(layer))
     return steps

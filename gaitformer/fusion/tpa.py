@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import gait_kernels
-from gait_kernels.tokens.op import product
-from gait_kernels.tokens.reference import layer_norm
-from gait_kernels.two_streams.reference import Streams
+from gait_kernels.temporal.tokens.op import product
+from gait_kernels.temporal.tokens.reference import layer_norm
+from gait_kernels.temporal.two_streams.reference import Streams
 from gaitformer.fusion.layers import remembered
 from gaitformer.models.layers import compute_dtype
 from gaitformer.models.temporal.tam import TAMBlock

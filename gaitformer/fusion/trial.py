@@ -145,6 +145,9 @@ class _StandIn(nn.Sequential):
 
     __class__ = property(lambda self: type(self.layers[0]))  # type: ignore[assignment]
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)  # past the global hooks of a FLOP counter, which make calls too
+
     def __getattr__(self, name: str) -> Any:
         value = self._modules[name] if name in self._modules else getattr(self.layers[0], name)
         if not isinstance(value, _StandIn | int | float | str | tuple | None):

@@ -9,19 +9,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gait_kernels import uses_triton
-from gaitformer import distributed
 from gaitformer.data.sampling import Clips, Sampling, model_input, stack_clips
-from gaitformer.data.sequence import Sequence
-from gaitformer.data.source import in_order
-from gaitformer.devices import DTYPES, cpu_has_bf16, full_precision
 from gaitformer.errors import InputError
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close
-from gaitformer.fusion.embedder import Embedder
 from gaitformer.fusion.layers import is_fused
 from gaitformer.fusion.report import count_winograd, describe_path, has_fused_operations
 from gaitformer.fusion.transform import plain_copy
+from gaitformer.inference.embedder import Embedder
 from gaitformer.inference.int8 import Int8Embedder
+from gaitformer.masks.sequence import Sequence
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime import distributed
+from gaitformer.runtime.cores import in_order
+from gaitformer.runtime.devices import DTYPES, cpu_has_bf16, full_precision
 
 _GPU_LOADERS = 2
 _BATCH_FRAMES = 8192  # padding included; a longer sequence goes alone

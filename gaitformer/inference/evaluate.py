@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from gaitformer import distributed
 from gaitformer.config.settings import flatten_config
-from gaitformer.console import console, counting
 from gaitformer.data.description import dataset_named
-from gaitformer.data.partitions import Partition, choose_split, subjects_of
-from gaitformer.data.seen import UNSURE, names_of
+from gaitformer.data.footage import Videos
+from gaitformer.data.labels import Naming
+from gaitformer.data.partitions import Partition, choose_split, listed_people, subjects_of
 from gaitformer.data.source import Data, load_sequences, open_dataset
 from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import Embeddings, write_embeddings
@@ -17,8 +19,11 @@ from gaitformer.evaluation.report import Report
 from gaitformer.evaluation.scoring import IF_NAMESAKES, Scoring, without_seen
 from gaitformer.inference.embedding import device_for
 from gaitformer.inference.recognizer import load
-from gaitformer.outputs import PathLike
-from gaitformer.runs import Run
+from gaitformer.runs.run import Run
+from gaitformer.runs.seen import UNSURE, names_of
+from gaitformer.runtime import distributed
+from gaitformer.runtime.console import console, counting
+from gaitformer.runtime.outputs import PathLike
 
 
 def evaluate(
@@ -27,6 +32,7 @@ def evaluate(
     *,
     dataset: str = "auto",
     subject_level: int | None = None,
+    axes: str = "",
     fused: bool = False,
     device: str = "auto",
     precision: str = "fp32",
@@ -43,6 +49,7 @@ def evaluate(
         data: A store, or a folder or archive of silhouettes.
         dataset: The data set's name. By default it is recognised from the folder names.
         subject_level: How deep the subjects' folders lie in `data`: 1 for its entries, 2 for theirs.
+        axes: The order of the axes of the arrays in `data`, as in `read_sequence`.
         fused, device, precision, all_frames, batch_size: As in `load`.
         distractors: Whether to search the data set's unlabelled distractors too, if it has any.
         embeddings: A .npz file to write the embeddings to.
@@ -63,13 +70,10 @@ def evaluate(
     scoring = Scoring(**options)
     scoring.check_outputs(data, embeddings)
     with distributed.join(device_for(device, precision)) as where:
-        settings: dict[str, Any] = {
-            "all_frames": all_frames,
-            "batch_size": batch_size,
-            "precision": precision,
-        }
-        model = load(run, fused, device=str(where), **settings)
-        with open_dataset(data, dataset, subject_level, prefer=model.config.split.dataset) as opened:
+        model = load(
+            run, fused, device=str(where), all_frames=all_frames, batch_size=batch_size, precision=precision
+        )
+        with open_for(model.run, data, scoring, Naming(dataset, subject_level), axes) as opened:
             unsure = check_unsure(opened, model.run, scoring)
             partition, described = split_to_test(opened, model.run, scoring), opened.dataset
             unlabelled = {"probes": bool(scoring.submission or embeddings), "distractors": distractors}
@@ -95,8 +99,24 @@ def evaluate(
         return scoring.report(described, tested, partition, where, method, run_of)
 
 
+@contextmanager
+def open_for(
+    run: Run, path: PathLike, scoring: Scoring, naming: Naming, axes: str, videos: Videos | None = None
+) -> Iterator[Data]:
+    """Open a data set to test a run on. Masks are prepared as the run's training frames were."""
+    naming = replace(naming, prefer=run.config.split.dataset, people=listed_people(scoring.partition))
+    with open_dataset(path, naming, run.method._replace(axes=axes), videos) as data:
+        if data.method[:2] != run.method[:2] and not data.dataset.published:
+            console.print(
+                "This store was prepared with another --align or --no-clean than the training frames."
+            )
+        elif run.method.describe() and not data.dataset.published:
+            console.print(run.method.describe())
+        yield data
+
+
 def check_unsure(data: Data, run: Run, scoring: Scoring) -> bool:
-    """Weights with unknown training subjects are scored only on the user's word of who is new to them."""
+    """Return whether the run's training subjects are unknown. Then the user has to say whom to test."""
     if scoring.other_people or not (run.seen and run.seen.is_unsure(data.dataset.name, data.labels)):
         return False
     if not (scoring.partition or scoring.subjects):

@@ -1,7 +1,6 @@
 """Exports a model as one ONNX file of standard operators, for any batch size and clip length."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,17 +15,14 @@ from torch import Tensor
 
 from gait_kernels import without_triton
 from gaitformer.data.sampling import model_input
-from gaitformer.data.walkers import synthetic_walk
-from gaitformer.devices import DTYPES
 from gaitformer.errors import GaitFormerError
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close
 from gaitformer.fusion.transform import fold, plain_copy
 from gaitformer.inference.int8 import error_limit, sample_clips
 from gaitformer.models.model import GaitModel
-from gaitformer.outputs import MODEL, check_outputs, write_output
-
-# By default onnxruntime reports to its maker, from the moment that anything imports it.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from gaitformer.runtime.devices import DTYPES, environment
+from gaitformer.runtime.outputs import MODEL, check_outputs, write_output
+from gaitformer.simulation.walkers import synthetic_walk
 
 FORMAT_VERSION = "1"
 OPSET = 18
@@ -35,6 +31,7 @@ CHECKED_SHAPES = ((1, 1), (3, 2), (1, 30), (2, 47))
 INPUTS = ("frames", "frame_numbers")
 
 
+@environment("ORT_DISABLE_TELEMETRY", "1")  # without it, onnxruntime reports to its maker once it is imported
 def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str], precision: str = "fp32") -> float:
     """Write the file only if onnxruntime agrees with plain PyTorch. Return the largest relative error."""
     check_outputs({MODEL: path})

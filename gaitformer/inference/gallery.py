@@ -6,20 +6,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from gaitformer.console import printable, some
-from gaitformer.data.folders import Archives
-from gaitformer.data.inputs import Inputs, Item, is_path
-from gaitformer.data.labels import could_be_people
-from gaitformer.data.sequence import Label, clean_name, is_person, people, subject_id
+from gaitformer.data.finder import Item, is_path
+from gaitformer.data.footage import Videos, Walks
 from gaitformer.errors import InputError
-from gaitformer.evaluation.embeddings_file import Embeddings, read_embeddings, write_embeddings
+from gaitformer.evaluation.embeddings_file import Embeddings, concatenate, read_embeddings, write_embeddings
 from gaitformer.evaluation.report import format_columns
 from gaitformer.inference.identify import Origin, check_origin, too_short
 from gaitformer.inference.recognizer import Recognizer, as_list, load
-from gaitformer.outputs import EMBEDDINGS, PathLike, check_outputs, lock_file
-from gaitformer.video.inputs import Videos, Walks
+from gaitformer.masks.sequence import Label, clean_name, is_person, people, subject_id
+from gaitformer.runtime.console import counted, printable, some
+from gaitformer.runtime.outputs import EMBEDDINGS, PathLike, check_outputs, lock_file
 from gaitformer.video.segmenters import Choice
 
 
@@ -33,21 +29,18 @@ class Enrolment(NamedTuple):
     skipped: list[str]  # what could not be enrolled, each with its cause
 
     def __str__(self) -> str:
+        changes = {"Removed": self.removed, "Added": self.added}
         lines = [
-            f"{done} {_walks(len(labels))} of {some(people(labels))}."
-            for done, labels in (("Removed", self.removed), ("Added", self.added))
-            if labels
+            f"{done} {counted(len(x), 'walk')} of {some(people(x))}." for done, x in changes.items() if x
         ]
-        lines += [f"Already enrolled, and not embedded again: {_walks(len(self.known))}."] * bool(self.known)
-        count = f"{len(self.people):,} {'person' if len(self.people) == 1 else 'people'}"
-        summary = f"The gallery holds {_walks(sum(self.people.values()))} of {count}."
+        if self.known:
+            lines.append(f"Already enrolled, and not embedded again: {counted(len(self.known), 'walk')}.")
+        walks = counted(sum(self.people.values()), "walk")
+        summary = f"The gallery holds {walks} of {counted(len(self.people), 'person')}."
+        if lines or not self.people:
+            return "\n".join([*lines, summary])
         rows = [[printable(name), f"{walks:,}"] for name, walks in self.people.items()]
-        listing = [format_columns([["Person", "Walks"], *rows], gap="  ")] * bool(rows and not lines)
-        return "\n".join([*lines, summary, *listing])
-
-
-def _walks(count: int) -> str:
-    return f"{count:,} walk{'s' * (count != 1)}"
+        return f"{summary}\n{format_columns([['Person', 'Walks'], *rows], gap='  ')}"
 
 
 def enroll(
@@ -61,6 +54,7 @@ def enroll(
     segmenter: Choice = "background",
     subject_level: int | None = None,
     merge_people: bool = False,
+    axes: str = "",
 ) -> Enrolment:
     """Add walks to a gallery file, remove people from it, or list it. This is `gaitformer enroll`.
 
@@ -70,11 +64,12 @@ def enroll(
         run: A folder that `train` wrote, or a result of `load`.
         paths: Videos, or walks in any form that `embed` takes. Those that the gallery holds are passed over.
         gallery: The .npz file, which is made if there is none.
-        subject: The name of the person in all of `paths`. By default their folders or files name them.
-        remove: People to take out, with all their walks, before anything is added.
+        subject: The name of the person in all of `paths`. By default the folders name them.
+        remove: People to take out, with all their walks, before anything is added. If a walk then cannot
+            be added, nobody is removed.
         walks: Of a video with several people, the numbers of the walks meant: [1, 3], or {video: [1, 3]}.
         segmenter: As in `segment`.
-        subject_level, merge_people: As in `embed_labelled`.
+        subject_level, merge_people, axes: As in `embed_labelled`.
 
     Example:
         gaitformer.enroll("runs/small", "alice.mp4", gallery="people.npz", subject="Alice").people
@@ -93,18 +88,15 @@ def enroll(
         raise InputError(f"{path} does not exist")
 
     model = run if isinstance(run, Recognizer) else load(run)
-    videos, sieve = (
-        Videos(segmenter, walks),
-        _Sieve(_without(_read(path, model, bool(given)), names, path)[0]),
-    )
-    new, skipped = model.nothing(), list[str]()
+    sieve = _Sieve(_without(_read(path, model, bool(given)), names, path)[0])
+    new, skipped, period = model.nothing(), list[str](), model.config.model.period
     if given:
-        with Archives(scratch=None) as archives:
-            inputs = Inputs(archives, model.naming(subject_level), videos, needs_subjects=subject is None)
-            inputs.add(given)
-            videos.check(ask=True)
-            inputs.items = _named(inputs.items, subject)
-            new, skipped = model.embed_new(inputs, sieve.is_new, merge_people)
+        with model.finder(Videos(segmenter, walks), axes, subject_level, subject is None) as finder:
+            finder.add(given)
+            finder.videos.check(ask=True)
+            finder.items = _named(finder.items, subject)
+            embedded = model.embed_each_once(finder, skipped, is_new=sieve.is_new)
+        new = model.join([embedded], merge_people)._replace(times=None) if embedded.origins else new
         if skipped and not (new.labels or sieve.known or sieve.conflicts):
             raise InputError("none of the walks can be enrolled, so the gallery is unchanged")
 
@@ -113,20 +105,15 @@ def enroll(
         with lock_file(path):  # another job may have changed it while these walks were embedded
             held, removed = _without(_read(path, model, bool(given)), names, path)
             again = _Sieve(held, sieve.known, sieve.conflicts)
-            new = new.rows(
-                [
-                    x
-                    for x, pair in enumerate(zip(new.labels, new.digests or (), strict=True))
-                    if again.is_new(*pair)
-                ]
-            )
+            pairs = zip(new.labels, new.digests or (), strict=True)
+            new = new.rows([index for index, pair in enumerate(pairs) if again.is_new(*pair)])
+            if names and (problems := skipped + sieve.conflicts):
+                raise InputError(f"{problems[0]}. Nobody is removed, and the gallery is unchanged")
             new = new._replace(labels=_fitted(new.labels, held.labels))
-            write_embeddings(path, held := _joined(held, new, model.config.model.period))
+            write_embeddings(path, held := concatenate([held, new], period))
     for conflict in sieve.conflicts:
         model.warn(f"Skipped: {conflict}")
-    if short := [
-        x.path for x, y in zip(new.labels, too_short(new, model.config.model.period), strict=True) if y
-    ]:
+    if short := [x.path for x, y in zip(new.labels, too_short(new, period), strict=True) if y]:
         model.warn(f"Too short to show a step, but enrolled: {some(short)}")
     counts = Counter(label.subject or "(no name)" for label in held.labels)
     return Enrolment(
@@ -172,8 +159,11 @@ def _read(path: Path, model: Recognizer, adding: bool) -> Embeddings:
 def _named(items: list[Item], subject: str | None) -> list[Item]:
     if subject is not None:
         return [item._replace(label=item.label._replace(subject=subject)) for item in items]
-    if unnamed := [item.label.path for item in items if not could_be_people([item.label.subject])]:
-        raise InputError(f"the path of {some(unnamed)} does not say whose walk it is; give --subject NAME")
+    if unnamed := [x.label.path for x in items if x.is_unnamed or not is_person(x.label.subject)]:
+        raise InputError(
+            f"the path of {some(unnamed)} does not say whose walk it is: give --subject NAME. Or give "
+            "--subject-level: 0 if each path is named after its person, or 1 if its entries are"
+        )
     return items
 
 
@@ -193,22 +183,9 @@ def _fitted(labels: list[Label], held: list[Label]) -> list[Label]:
     spellings, paths = {subject_id(x.subject): x.subject for x in held}, Counter(x.path for x in held)
     fitted = []
     for label in labels:
-        path = next(x for n in count(1) if not paths[x := label.path + f" ({n})" * (n > 1)])
+        path = next(x for n in count(1) if not paths[x := f"{label.path} ({n})" if n > 1 else label.path])
         paths[path] += 1
         fitted.append(
             label._replace(subject=spellings.get(subject_id(label.subject), label.subject), path=path)
         )
     return fitted
-
-
-def _joined(held: Embeddings, new: Embeddings, period: int) -> Embeddings:
-    if not (held.labels and new.labels):
-        return new if new.labels else held
-    sides, unknown = (held, new), held.trained_on is None or new.trained_on is None
-    return held._replace(
-        values=torch.cat([x.values for x in sides]),
-        labels=held.labels + new.labels,
-        frames=[length for x in sides for length in x.frames or [period] * len(x.labels)],
-        digests=[digest for x in sides for digest in x.digests or [""] * len(x.labels)],
-        trained_on=None if unknown else sorted({name for x in sides for name in x.trained_on or ()}),
-    )

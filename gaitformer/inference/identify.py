@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gaitformer.console import printable, some
-from gaitformer.data.seen import Seen, names_of
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.distances import distance_rows, subject_indices
 from gaitformer.evaluation.embeddings_file import Embeddings
 from gaitformer.evaluation.report import format_columns, read_results
+from gaitformer.masks.sequence import Label
+from gaitformer.runs.seen import Seen, names_of
+from gaitformer.runtime.console import printable, some
 
 # A stranger is compared with every gallery sequence, so a search accepts one more often than a pair does.
 MAX_STRANGER_PERCENT = 5
@@ -216,11 +216,9 @@ class Identification(NamedTuple):
                 "This only ranks: a stranger has a nearest person too. To tell a match from no match, "
                 "give --calibration the JSON of `gaitformer eval`."
             )
-        (distance, far, frr), bound = (
-            self.threshold,
-            self.threshold.stranger_bound(searched),
-        )
-        advice = " That is high: choose a lower --far." * (bound > MAX_STRANGER_PERCENT)
+        distance, far, frr = self.threshold
+        bound = self.threshold.stranger_bound(searched)
+        advice = " That is high: choose a lower --far." if bound > MAX_STRANGER_PERCENT else ""
         return (
             f"A match is a distance below {distance:.4g}. In calibration, that accepted up to {far:g}% of "
             f"the pairs of two people, and rejected {frr:.1f}% of the pairs of one.\n"
@@ -230,15 +228,18 @@ class Identification(NamedTuple):
 
 
 def _format_answer(answer: Answer) -> str:
-    flag = "  [too short to show a step]"
+    def flag(is_short: bool) -> str:
+        return "  [too short to show a step]" if is_short else ""
+
+    mirrored = "  [mirrored]" if answer.mirrored else ""
     verdict = f"match: {answer.match}" if answer.verdict == MATCH else answer.verdict
     times = "" if answer.start is None else f" ({answer.start:.2f} s to {answer.end:.2f} s)"
-    lines = [f"{answer.probe}{times}: {verdict}{flag * answer.too_short}{'  [mirrored]' * answer.mirrored}"]
+    lines = [f"{answer.probe}{times}: {verdict}{flag(answer.too_short)}{mirrored}"]
     if answer.in_gallery:
         lines.append("  This probe is also in the gallery, so it has found itself. That tests nothing.")
     rows = [["Rank", "Person", "Distance", "Nearest sequence"]]
     for rank, x in enumerate(answer.ranking, start=1):
         rows.append(
-            [str(rank), printable(x.subject), f"{x.distance:.4f}", printable(x.nearest) + flag * x.too_short]
+            [str(rank), printable(x.subject), f"{x.distance:.4f}", printable(x.nearest) + flag(x.too_short)]
         )
     return "\n".join([*map(printable, lines), indent(format_columns(rows, left=(1, 3), gap="  "), " ")])

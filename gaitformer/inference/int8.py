@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from gait_kernels import Conv, without_triton
-from gait_kernels.int8 import Grid, Int8, fit_grid, weight_limit
-from gait_kernels.maps import to_pixels
-from gait_kernels.packed import has_onednn
-from gaitformer.data.walkers import draw_person, render_walk
-from gaitformer.devices import cpu_has_bf16, full_precision
+from gait_kernels.backbone.maps import to_pixels
+from gait_kernels.cpu.int8 import Grid, Int8, fit_grid, weight_limit
+from gait_kernels.cpu.packed import has_onednn
 from gaitformer.errors import InputError
 from gaitformer.fusion.agreement import MAX_ERRORS, check_close, relative_error
-from gaitformer.fusion.embedder import Embedder
 from gaitformer.fusion.layers import memory, remembered
 from gaitformer.fusion.transform import fuse, plain_copy
+from gaitformer.inference.embedder import Embedder
 from gaitformer.models.layers import compute_dtype
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime.devices import cpu_has_bf16, full_precision
+from gaitformer.simulation.walkers import draw_person, render_walk
 
 _WALKS = (("nm", "090"), ("cl", "000"), ("bg", "036"), ("cl", "108"), ("bg", "144"), ("nm", "180"))
 _FRAMES = 9

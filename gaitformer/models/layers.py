@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gait_kernels.backbone.horizontal_pool.reference import pool_bands
+from gait_kernels.backbone.maps import SLOPE, to_maps, to_pixels
 from gait_kernels.clips import fill_padding
-from gait_kernels.horizontal_pool.reference import pool_bands
-from gait_kernels.maps import SLOPE, to_maps, to_pixels
 from gait_kernels.maximum import maximum
 from gaitformer.errors import InputError
 

@@ -18,9 +18,10 @@ from gaitformer.models import chunks
 from gaitformer.models.layers import Bands, Peak, Steps
 from gaitformer.models.pairs import with_partners
 from gaitformer.models.temporal.maximum import Maximum
-from gaitformer.profiling import stage
 from gaitformer.registry import asked_for, lookup
+from gaitformer.runtime.profiling import stage
 
+_TIMING = "frame_numbers lengths"  # what a backbone or a temporal module can ask for beside its input
 _DRY_FRAMES, _DRY_STEPS = 9, 30
 
 
@@ -44,13 +45,14 @@ class GaitModel(nn.Module):
         self.config, chosen = config, config.parts
         with self._building("backbone"):
             self.backbone = chosen["backbone"].build()
-            self._backbone_takes, self.peak = asked_for(self.backbone), Peak()
+            self._backbone_takes, self.peak = asked_for(self.backbone, _TIMING, inputs=1), Peak()
             self._pool = self._attach("pool", getattr(self.backbone, "pooling", Bands)(config.bands))
             features = self._dry_features()
         _, self.parts, _, channels = features.shape
         with self._building("temporal"):
             temporal = chosen["temporal"].build(channels=channels, parts=self.parts, period=config.period)
-            self._temporal, self._temporal_takes = self._attach("over_time", temporal), asked_for(temporal)
+            self._temporal = self._attach("over_time", temporal)
+            self._temporal_takes = asked_for(temporal, _TIMING, inputs=1)
             with _dry(self):
                 steps = features[:, :, :1].expand(-1, -1, _DRY_STEPS, -1).contiguous()
                 tokens = self.aggregate(Steps(steps, torch.arange(_DRY_STEPS)[None], None))
@@ -126,7 +128,10 @@ class GaitModel(nn.Module):
     def _maps(self, clips: Steps, kept: slice | None = None) -> Steps:
         """The backbone's output. It may be a list of maps, for the backbone's own pooling to join."""
         output = self.backbone(clips.values, **_timing(clips, self._backbone_takes))
+        maps: Any
         maps, numbers, lengths = output if isinstance(output, Steps) else (output, *clips[1:])
+        if not (torch.is_tensor(maps) or isinstance(maps, list | tuple)):
+            raise InputError(f"it must return maps [N, T, C, H, W], and returned a {type(maps).__name__}")
         if kept:
             maps, numbers = tree_map(lambda x: x[:, kept], maps), numbers[:, kept]
         if not self._max_first():

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gaitformer.config.files import read_settings_file
-from gaitformer.config.opengait.keys import read_keys
-from gaitformer.config.opengait.translation import translate
 from gaitformer.config.settings import Layer, resolve
-from gaitformer.console import console
 from gaitformer.errors import InputError, check_exists
-from gaitformer.outputs import PathLike, lock_folder
-from gaitformer.run_folder import check_unused
+from gaitformer.opengait.configs.keys import read_keys
+from gaitformer.opengait.configs.translation import translate
+from gaitformer.runs.folder import check_unused
+from gaitformer.runtime.console import console
+from gaitformer.runtime.outputs import PathLike, lock_folder
 
 if TYPE_CHECKING:
-    from gaitformer.runs import Run
+    from gaitformer.runs.run import Run
 
 
 def import_opengait(
@@ -42,9 +42,10 @@ def import_opengait(
         raise InputError(f"{yaml} is not an OpenGait config: it has no section such as model_cfg")
     settings, data, refused = translate(keys, yaml)
 
-    from gaitformer import runs  # torch takes seconds to import, so wrong paths and keys are refused first
+    # torch takes seconds to import, so wrong paths and keys are refused first.
     from gaitformer.opengait.subjects import training_subjects
     from gaitformer.opengait.weights import load_weights, read_checkpoint
+    from gaitformer.runs import run as runs
 
     subjects = training_subjects(data, given, settings.get("model.classes", 0))
     chosen = replace(resolve(Layer(settings)), split=subjects.split)

@@ -103,7 +103,8 @@ def _deepgaitv2(model: Any) -> Places:
     for number, stage in enumerate(model.backbone.stages, start=1):
         mode = "2d" if number == 1 else model.backbone.mode
         for index, block in enumerate(stage):
-            yield from _block(f"layer{number}.{f'{_FRAMES}.' * (mode == '2d')}{index}", block, mode)
+            layer = f"layer{number}.{_FRAMES}" if mode == "2d" else f"layer{number}"
+            yield from _block(f"{layer}.{index}", block, mode)
     yield _place("FCs.fc_bin", model.head.projection)
     yield from _neck(model.head)
 

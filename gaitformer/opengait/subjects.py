@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gaitformer.config.opengait.data import Data
 from gaitformer.config.split import SplitConfig
 from gaitformer.data.description import dataset_named
 from gaitformer.data.partitions import Partition, choose_split, read_partition
-from gaitformer.data.seen import Seen, Stage
-from gaitformer.run_folder import PARTITION
+from gaitformer.opengait.configs.data import Data
+from gaitformer.runs.folder import PARTITION
+from gaitformer.runs.seen import Seen, Stage
 
 
 class Subjects(NamedTuple):

@@ -17,6 +17,8 @@ _NAMED = 5  # tensors in a message, for each kind of fault
 def read_checkpoint(path: Path) -> tuple[dict[str, Any], int]:
     """The state dict on the CPU, and the training step. A bare state dict counts as step 0."""
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        if file.peek(64).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is only a Git LFS pointer: run `git lfs pull` to get the checkpoint")
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle can raise nearly anything
@@ -64,4 +66,5 @@ def _is_dense(x: Any) -> bool:
 
 
 def _listed(names: list[str]) -> str:
-    return "; ".join(names[:_NAMED]) + f"; and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    more = f"; and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return "; ".join(names[:_NAMED]) + more

@@ -25,17 +25,21 @@ from typing import Any, NamedTuple
 import torch
 
 from gaitformer import __version__, registry
-from gaitformer.config.files import dotted_settings, dump_config, load_config, parse_config
+from gaitformer.config.files import dump_config, parse_config
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import differences
-from gaitformer.console import console, duration, exit_status, track
 from gaitformer.data.description import dataset_named
-from gaitformer.data.source import Data, default_workers, in_order, open_dataset
-from gaitformer.devices import pick_device
+from gaitformer.data.labels import Naming
+from gaitformer.data.partitions import listed_people
+from gaitformer.data.source import Data, open_dataset
 from gaitformer.errors import GaitFormerError, InputError, Stopped, check_format
 from gaitformer.evaluation.report import Report, format_columns, format_score, read_results
 from gaitformer.inference.evaluate import evaluate
-from gaitformer.outputs import (
+from gaitformer.masks.pipeline import Method
+from gaitformer.runtime.console import console, duration, exit_status, track
+from gaitformer.runtime.cores import in_order
+from gaitformer.runtime.devices import pick_device
+from gaitformer.runtime.outputs import (
     ABLATION_CSV,
     ABLATION_JSON,
     ABLATION_RECORD,
@@ -45,10 +49,9 @@ from gaitformer.outputs import (
     write_output,
 )
 from gaitformer.training.ablation_grids import Variant, read_grid
-from gaitformer.training.api import train
+from gaitformer.training.api import overrides_of, train
 from gaitformer.training.checkpoint import summarise_data
 from gaitformer.training.signals import stop_requests
-from gaitformer.training.starting import began_with_former
 
 FORMAT_VERSION = 1
 _RECORD = "variant.json"
@@ -100,6 +103,7 @@ def ablate(
     jobs: int = 1,
     partition: PathLike | None = None,
     subject_level: int | None = None,
+    axes: str = "",
     fused: bool = False,
     device: str = "auto",
     **settings: Any,
@@ -115,7 +119,8 @@ def ablate(
         out: The folder for the runs and the results.
         seeds: Each variant is trained once with each of these.
         jobs: How many runs go on at a time. They share the cores, or take the GPUs in turn.
-        data, partition, subject_level, fused, device, **settings: As in `train`. A variant overrides them.
+        data, partition, subject_level, axes, fused, device: As in `train`.
+        **settings: Overrides of the config. A variant's own settings override these.
 
     Returns:
         The results. `rank1[variant][probe set]` has the `mean`, the `deviation` and each seed's score.
@@ -124,15 +129,17 @@ def ablate(
         results = gaitformer.ablate("components", "casiab-small", data=store, out="runs/ablation", steps=2000)
         print(results.rank1["full"]["NM"]["mean"])
     """
-    common = dotted_settings(settings | ({"split.partition": str(partition)} if partition else {}))
+    common = overrides_of(settings, partition)
     out, seeds = Path(out), list(seeds)
-    variants = read_grid(str(grid), config, common, _has_former_recipe(out, config, common))
+    variants = read_grid(str(grid), config, common)
     if len(set(seeds)) < len(seeds):
         raise InputError("--seeds names a seed twice")
     check_outputs({ABLATION_JSON: out / "results.json", ABLATION_CSV: out / "results.csv"})
     where = str(pick_device(str(device)))
     devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if where == "cuda" else [where]
-    with open_dataset(data, variants[0].config.split.dataset, subject_level) as opened:
+    split = variants[0].config.split
+    naming = Naming(split.dataset, subject_level, people=listed_people(split.partition))
+    with open_dataset(data, naming, Method(axes=axes)) as opened:
         digest = data_digest(opened, _recorded_digests(out))
 
     out.mkdir(parents=True, exist_ok=True)
@@ -143,7 +150,9 @@ def ablate(
         cells = [Cell(x, seed, out / x.name / f"seed-{seed}") for seed in seeds for x in variants]
         left = [cell for cell in cells if cell.rank1() is None]
         console.print(f"{len(cells) - len(left)} of {len(cells)} runs are done.")
-        work = partial(_train_and_score, devices=devices, data=data, subject_level=subject_level, fused=fused)
+        work = partial(
+            _train_and_score, devices=devices, data=data, subject_level=subject_level, axes=axes, fused=fused
+        )
         failed = run_cells(left, work, max(1, min(jobs, len(left))))
         base = "given in Python" if isinstance(config, Config) else str(config)
         if (report := summarise(cells).with_method({"config": base})).rows:
@@ -155,15 +164,10 @@ def ablate(
     return report
 
 
-def _has_former_recipe(out: Path, config: PathLike | Config, common: dict[str, Any]) -> bool:
-    begun = [x.parent for x in sorted(out.glob(f"*/{_RECORD}")) if any(x.parent.glob("seed-*/"))]
-    load = partial(load_config, config if isinstance(config, Config) else str(config), common)
-    return bool(begun) and began_with_former(_read_record(begun[0])[0], load, out)
-
-
 def _train_and_score(cell: Cell, slot: int, devices: list[str], **options: Any) -> None:
     config, device = replace(cell.variant.config, seed=cell.seed), devices[slot % len(devices)]
     train(config, out=cell.run, resume=True, device=device, **options)
+    options["partition"] = config.split.partition or None  # it may be all that says who the people are
     results = evaluate(cell.run, dataset=config.split.dataset, json=cell.scores, device=device, **options)
     console.print(str(results))
 
@@ -202,7 +206,7 @@ def data_digest(data: Data, known: dict[str, str]) -> DataDigest:
         content = json.dumps([data.labels[index][:3], numbers.tolist()]).encode() + frames.tobytes()
         return hashlib.sha256(content).digest() if len(frames) else b""
 
-    with closing(in_order(digest, range(count), default_workers())) as digests:
+    with closing(in_order(digest, range(count))) as digests:
         for _, part in zip(track(range(count), "Checking the data"), digests, strict=True):
             whole.update(part)
     if data.partition and data.split_given:

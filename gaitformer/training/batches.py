@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gaitformer import distributed
 from gaitformer.config.schema import Config
-from gaitformer.data.augment import Drawn, apply_augmentation, draw_augmentation
-from gaitformer.data.sampling import BatchSampler
-from gaitformer.data.source import in_order
 from gaitformer.errors import InputError
+from gaitformer.runtime import distributed
+from gaitformer.runtime.cores import in_order
+from gaitformer.training.augment import Drawn, apply_augmentation, draw_augmentation
+from gaitformer.training.samplers import BatchSampler
 from gaitformer.training.step import Batch
 
 

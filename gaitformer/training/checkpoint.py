@@ -15,12 +15,12 @@ from torch import Tensor
 from gaitformer.config.files import dump_config, parse_config
 from gaitformer.config.schema import Config
 from gaitformer.data.partitions import Partition
-from gaitformer.data.seen import Seen, read_seen
-from gaitformer.data.sequence import Sequence
 from gaitformer.errors import InputError
-from gaitformer.run_folder import CHECKPOINT, CONFIG, WEIGHTS
-from gaitformer.runs import TRAINED_ON
-from gaitformer.tensor_files import first_misfit, read_tensors, write_tensors
+from gaitformer.masks.sequence import Sequence
+from gaitformer.runs.folder import CHECKPOINT, CONFIG, WEIGHTS
+from gaitformer.runs.run import TRAINED_ON
+from gaitformer.runs.seen import Seen, read_seen
+from gaitformer.runs.tensor_files import first_misfit, read_tensors, write_tensors
 from gaitformer.training.step import Stepper
 
 FORMAT_VERSION = "1"

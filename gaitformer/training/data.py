@@ -2,33 +2,51 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gaitformer.config.schema import Config
 from gaitformer.config.split import SplitConfig
-from gaitformer.console import console
 from gaitformer.data.description import dataset_named
-from gaitformer.data.partitions import Partition, as_settings, choose_split, select, subjects_of
+from gaitformer.data.labels import TWO_PEOPLE, Naming
+from gaitformer.data.partitions import (
+    Partition,
+    as_settings,
+    choose_split,
+    listed_people,
+    select,
+    subjects_of,
+)
 from gaitformer.data.sampling import Sampling
-from gaitformer.data.sequence import Sequence, subject_id
 from gaitformer.data.source import load_sequences, open_dataset
 from gaitformer.errors import InputError
 from gaitformer.evaluation.protocols import Protocol, protocol_of
 from gaitformer.evaluation.scoring import apply_protocol
 from gaitformer.inference.embedding import BatchEmbedder
+from gaitformer.masks.pipeline import Method
+from gaitformer.masks.sequence import Sequence, people, subject_id
 from gaitformer.models.model import GaitModel
-from gaitformer.run_folder import PARTITION
+from gaitformer.runs.folder import PARTITION
+from gaitformer.runtime.console import console, some
+
+
+class TrainingData(NamedTuple):
+    sequences: list[Sequence]  # of the training subjects
+    partition: Partition
+    split: SplitConfig  # the settings that give this partition again
+    method: Method  # how the frames were prepared
 
 
 def load_training_data(
-    path: Path, split: SplitConfig, subject_level: int | None = None
-) -> tuple[list[Sequence], Partition, SplitConfig]:
-    """Read the training subjects' sequences, after checking that the test subjects can be scored later.
-
-    Returns:
-        The sequences, the partition, and the split settings that give this partition again.
-    """
-    with open_dataset(path, split.dataset, subject_level) as data:
+    path: Path, split: SplitConfig, subject_level: int | None, method: Method
+) -> TrainingData:
+    """Read the training subjects' sequences, after checking that the test subjects can be scored later."""
+    naming = Naming(split.dataset, subject_level, people=listed_people(split.partition))
+    with open_dataset(path, naming, method) as data:
         dataset, labels = data.dataset, data.labels
+        if len(names := people(labels)) < 2:
+            raise InputError(
+                f"{path} holds only {some(names) or 'walks without a subject'}, and {TWO_PEOPLE}"
+            )
         partition = choose_split(dataset, labels, split, data.partition)
         console.print(f"Test subjects: {partition.origin}.")
         chosen = select(labels, partition, "training", path)
@@ -36,7 +54,7 @@ def load_training_data(
             tested = select(labels, partition, "test", path)
             protocol_of(dataset).check([labels[index] for index in tested], partition)
         sequences = load_sequences(data, chosen, partition.train, "training")
-    return sequences, partition, as_settings(dataset, split, partition, PARTITION)
+    return TrainingData(sequences, partition, as_settings(dataset, split, partition, PARTITION), data.method)
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,9 @@ import numpy as np
 
 from gaitformer.config.files import load_config
 from gaitformer.config.split import subject_numbers
-from gaitformer.console import console, track
 from gaitformer.data.partitions import choose_split, select
 from gaitformer.data.sampling import Sampling
-from gaitformer.data.sequence import MARGIN, Sequence
 from gaitformer.data.source import load_sequences, open_dataset
-from gaitformer.data.walkers import write_walkers
-from gaitformer.devices import pick_device
 from gaitformer.errors import InputError
 from gaitformer.evaluation.protocols import protocol_of
 from gaitformer.evaluation.report import Report, format_score
@@ -24,11 +20,15 @@ from gaitformer.evaluation.scoring import apply_protocol
 from gaitformer.inference.embedding import BatchEmbedder
 from gaitformer.inference.gallery import enroll
 from gaitformer.inference.recognizer import load
-from gaitformer.outputs import PathLike
-from gaitformer.run_folder import check_unused
+from gaitformer.masks.sequence import MARGIN, Sequence
+from gaitformer.runs.folder import check_unused
+from gaitformer.runtime.console import console, track
+from gaitformer.runtime.devices import pick_device
+from gaitformer.runtime.outputs import PathLike
+from gaitformer.simulation.rendering import film_walk
+from gaitformer.simulation.walkers import write_walkers
 from gaitformer.training.api import train
 from gaitformer.training.starting import initial_model
-from gaitformer.video.rendering import film_walk
 
 
 def demo(out: PathLike | None = None, steps: int | None = None, device: str = "auto") -> Report:

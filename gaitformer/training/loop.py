@@ -7,28 +7,29 @@ from pathlib import Path
 
 import torch
 
-from gaitformer import distributed
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import unused_settings
-from gaitformer.console import console, duration, track
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sampling import BatchSampler, build_sampler
-from gaitformer.data.seen import Seen
-from gaitformer.data.sequence import Sequence
-from gaitformer.devices import DTYPES, pick_precision, repeatable, reusing_memory
 from gaitformer.errors import InputError, NotFinite, Stopped, TrainingError, is_out_of_memory
 from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.fusion.report import describe_path, has_fused_operations, left_alone
+from gaitformer.masks.pipeline import Method
+from gaitformer.masks.sequence import Sequence
 from gaitformer.models.model import GaitModel
-from gaitformer.outputs import lock_folder
-from gaitformer.profiling import stage, tracing
-from gaitformer.run_folder import LOGS, TEXT_LOG, TRACE, check_unused
-from gaitformer.runs import Run, check_partition_free
+from gaitformer.runs.folder import LOGS, TEXT_LOG, TRACE, check_unused
+from gaitformer.runs.run import Run, check_partition_free
+from gaitformer.runs.seen import Seen
+from gaitformer.runtime import distributed
+from gaitformer.runtime.console import console, duration, track
+from gaitformer.runtime.devices import DTYPES, pick_precision, repeatable, reusing_memory
+from gaitformer.runtime.outputs import lock_folder
+from gaitformer.runtime.profiling import stage, tracing
 from gaitformer.training.batches import draw_batch, stream_batches
 from gaitformer.training.checkpoint import Header, read_header, restore_checkpoint, summarise_data
 from gaitformer.training.data import Validation, hold_out
 from gaitformer.training.monitor import Monitor, TextLog
 from gaitformer.training.replay import Replayer
+from gaitformer.training.samplers import BatchSampler, build_sampler
 from gaitformer.training.saving import Saver
 from gaitformer.training.signals import stop_requests
 from gaitformer.training.starting import (
@@ -61,9 +62,14 @@ class Job:
 
 
 def run_job(
-    config: Config, sequences: list[Sequence], job: Job, partition: Partition | None = None
+    config: Config,
+    sequences: list[Sequence],
+    job: Job,
+    partition: Partition | None = None,
+    method: Method | None = None,
 ) -> GaitModel:
-    """Nothing is written until the data and, if fused, the kernels have passed their checks."""
+    """Train on `sequences`, which `method` prepared. Nothing is written until all checks have passed."""
+    method = method or Method()
     data = summarise_data(sequences, partition)
     config = replace(
         config, model=replace(config.model, classes=max(1, data.subjects - config.validation.subjects))
@@ -75,9 +81,9 @@ def run_job(
     labels, first = [sequence.label for sequence in sequences], None
     if job.init and not saved:
         first = read_init(job.init)
-        seen = seen_after(first, job.init, config, labels, partition, job.other_people)
+        seen = seen_after(first, job.init, config, labels, partition, method, job.other_people)
     else:
-        seen = (saved and saved.seen) or Seen().then(config, labels)
+        seen = (saved and saved.seen) or Seen().then(config, labels, method)
     sequences, validation = hold_out(sequences, config, frozenset(seen.stages[-1].held_out))
     sampler = build_sampler(config, sequences)
     header = Header(saved.step if saved else 0, config, data, seen)

@@ -12,7 +12,7 @@ import gait_kernels
 from gait_kernels.arcface.reference import arcface_loss
 from gaitformer.config.limits import require
 from gaitformer.config.schema import LossConfig
-from gaitformer.errors import InputError
+from gaitformer.errors import InputError, blaming
 from gaitformer.models.model import GaitModel
 from gaitformer.registry import asked_for, register
 
@@ -109,7 +109,10 @@ class Objective(nn.Module):
         super().__init__()
         sizes = {"parts": model.parts, "dim": model.embedding_shape[1], "classes": model.config.classes}
         self.terms = {x.name: (config.weights[slot], x.build(**sizes)) for slot, x in config.parts.items()}
-        self._asked = {name: asked_for(term) for name, (_, term) in self.terms.items()}
+        self._asked = {}
+        for name, (_, term) in self.terms.items():
+            with blaming(f"the loss {name}"):
+                self._asked[name] = asked_for(term, "embeddings labels features classifier")
         self.learned = nn.ModuleList(term for _, term in self.terms.values() if isinstance(term, nn.Module))
         self.classifies = any({"features", "classifier"} & set(asked) for asked in self._asked.values())
         for name, asked in self._asked.items():

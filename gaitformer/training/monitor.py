@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
-from gaitformer import distributed
 from gaitformer.config.schema import Config
-from gaitformer.console import console, duration, printable_lines
 from gaitformer.errors import NotFinite
+from gaitformer.runtime import distributed
+from gaitformer.runtime.console import console, duration, printable_lines
 
 
 class TextLog:

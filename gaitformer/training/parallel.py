@@ -1,18 +1,20 @@
 """One batch over several processes, with the gradients that one process would get."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gait_kernels.batch_norm.reference import BatchNorm
-from gaitformer import distributed
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gaitformer.fusion.matching import is_usual_norm
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime import distributed
 
 
 def synchronize_norms(model: GaitModel) -> None:
-    """Those that an embedding passes through. Every process runs the classifier's on the whole batch."""
+    """Make the norms use all processes' statistics. The classifier's norms see the whole batch anyway."""
     if model.device.type == "cuda":  # this keeps the parameters and their names
         for owner in {module for module in model.modules() if {*module.children()} & {*model.norms()}}:
             nn.SyncBatchNorm.convert_sync_batchnorm(owner)
@@ -23,14 +25,20 @@ def synchronize_norms(model: GaitModel) -> None:
 
 
 def average_gradients(network: nn.Module) -> DistributedDataParallel:
-    # Under torch.compile, DDP would cut the graph into buckets, between TPA's slots and their readers.
-    torch._dynamo.config.optimize_ddp = False
+    """Wrap the network so that its gradients are averaged over the processes."""
     for parameter in network.parameters():
-        if (
-            parameter.requires_grad and 1 in parameter.shape
-        ):  # DDP compares even the stride of such an axis, and warns
+        # DDP compares even the stride of an axis of length 1, and warns if it differs.
+        if parameter.requires_grad and 1 in parameter.shape:
             parameter.register_hook(lambda grad: grad.flatten().view(grad.shape))
-    return DistributedDataParallel(network, gradient_as_bucket_view=True)
+    return _WholeGraph(network, gradient_as_bucket_view=True)
+
+
+class _WholeGraph(DistributedDataParallel):
+    """Keeps torch.compile from cutting the graph into DDP's buckets, which would split the fused TPA."""
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            return super().forward(*inputs, **options)
 
 
 def whole_batch(own: Tensor, count: int) -> Tensor:

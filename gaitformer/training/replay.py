@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import optimizer as torch_optimizer
 
-from gaitformer import distributed
 from gaitformer.errors import CannotCapture, Disagreement
-from gaitformer.fusion import graphs
 from gaitformer.fusion.agreement import check_close
-from gaitformer.fusion.layers import Watch, is_fused
+from gaitformer.fusion.layers import Watch, is_fused, replay_obstacle
+from gaitformer.runtime import distributed, graphs
 from gaitformer.training.step import Batch, Stepper
 
 # Of what a step changes in a tensor. Deterministic steps agree exactly; in others, atomics add in any order.
@@ -149,7 +148,7 @@ def _obstacle(stepper: Stepper) -> str | None:
         optimizer,
         *(term for _, term in stepper.objective.terms.values()),
     )
-    return next((reason for reason, holds in reasons.items() if holds), None) or graphs.obstacle(*parts)
+    return next((reason for reason, holds in reasons.items() if holds), None) or replay_obstacle(*parts)
 
 
 def _can_be_captured(optimizer: torch.optim.Optimizer) -> bool:

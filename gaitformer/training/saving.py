@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
-from gaitformer import distributed, runs
 from gaitformer.data.partitions import Partition
 from gaitformer.errors import NotFinite, TrainingError
+from gaitformer.runs import run as runs
+from gaitformer.runtime import distributed
 from gaitformer.training.checkpoint import Header, save_checkpoint, trained_state
 from gaitformer.training.step import Stepper
 

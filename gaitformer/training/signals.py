@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gaitformer import distributed
+from gaitformer.runtime import distributed
 
 
 @contextmanager

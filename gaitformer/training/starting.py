@@ -1,6 +1,5 @@
 """Where a run starts from: a seed, another run's weights, or its own checkpoint."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,15 +7,16 @@ import torch
 
 from gaitformer.config.schema import Config
 from gaitformer.config.settings import differences
-from gaitformer.console import console
 from gaitformer.data.partitions import Partition
-from gaitformer.data.seen import UNSURE, Seen
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
+from gaitformer.masks.pipeline import Method
+from gaitformer.masks.sequence import Label
 from gaitformer.models.model import GaitModel
-from gaitformer.run_folder import PARTITION
-from gaitformer.runs import Run, build_model, load_run
-from gaitformer.tensor_files import first_misfit
+from gaitformer.runs.folder import PARTITION
+from gaitformer.runs.run import Run, build_model, load_run
+from gaitformer.runs.seen import UNSURE, Seen
+from gaitformer.runs.tensor_files import first_misfit
+from gaitformer.runtime.console import console
 from gaitformer.training.checkpoint import DataSummary, Header
 from gaitformer.training.losses import Objective
 from gaitformer.training.step import build_optimizer, learning_rate
@@ -58,9 +58,10 @@ def seen_after(
     config: Config,
     labels: list[Label],
     partition: Partition | None,
+    method: Method,
     other_people: bool,
 ) -> Seen:
-    """Who the weights of `first` will have seen after `labels`. None of them may be a test subject."""
+    """Add `labels` to the record of whom `first` was trained on. Refuse a test subject who is in it."""
     if first.seen is None:
         raise InputError(f"{run} has lost its {PARTITION}, which says whom it was trained on")
     dataset = config.split.dataset
@@ -73,7 +74,7 @@ def seen_after(
             f"{run} was trained on {len(shared)} of this run's test subjects, such as {min(shared)}. "
             "Choose other test subjects or, if they only share their names, add --other-people"
         )
-    return first.seen.then(config, labels, other_people)
+    return first.seen.then(config, labels, method, other_people)
 
 
 def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: Path) -> None:
@@ -101,17 +102,6 @@ def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: P
     )
     if changes:
         console.print(f"Settings differ: {changes}.")
-
-
-def began_with_former(saved: Config, load: Callable[..., Config], folder: Path) -> bool:
-    """Whether a stored run has the recipe that its preset had in release 0.3.0. It then keeps that recipe.
-
-    `load(former=...)` gives the settings that the command names, as `load_config` does.
-    """
-    then, now = (len(differences(saved, load(former=former))) for former in (True, False))
-    if then < now:
-        console.print(f"{folder} began before its preset changed, and keeps the recipe that it began with.")
-    return then < now
 
 
 def continued_config(

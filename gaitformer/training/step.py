@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from gait_kernels import uses_triton
-from gaitformer import distributed
 from gaitformer.config.schema import Config, OptimizerConfig
-from gaitformer.devices import autocast
 from gaitformer.fusion.layers import is_fused, restoring
 from gaitformer.models.model import GaitModel
-from gaitformer.profiling import stage
+from gaitformer.runtime import distributed
+from gaitformer.runtime.devices import autocast
+from gaitformer.runtime.profiling import stage
 from gaitformer.training import parallel
 from gaitformer.training.losses import ArcFace, Objective
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.console import counting
-from gaitformer.data.videos import RATE
-from gaitformer.data.walk_files import NotAWalk
 from gaitformer.errors import InputError
+from gaitformer.masks.files import NotAWalk
+from gaitformer.masks.videos import RATE
+from gaitformer.runtime.console import counting
 from gaitformer.video.camera import Picture
 from gaitformer.video.frames import pictures
 from gaitformer.video.segmenters import Segmenter
@@ -42,6 +41,22 @@ class Walk:
         return f"walk {self.number}: {self.start:.2f} s to {self.end:.2f} s, {self.direction}"
 
 
+class Masks(NamedTuple):
+    """One walk's masks. They are held cropped, at one bit a pixel."""
+
+    shape: tuple[int, ...]
+    sightings: list[Sighting]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [x.number for x in self.sightings]
+
+    def frame(self, index: int) -> NDArray[np.uint8]:
+        mask, sighting = np.zeros(self.shape, np.uint8), self.sightings[index]
+        mask[sighting.box.region] = sighting.mask()
+        return mask
+
+
 @dataclass
 class Footage(Generic[Kept]):
     walks: list[Walk]
@@ -51,7 +66,7 @@ class Footage(Generic[Kept]):
     video: str = ""  # its absolute path, if the walks were read from a record
 
     def describe(self) -> list[str]:
-        several = [f"Several people are in it: {self.several_people}."] * bool(self.several_people)
+        several = [f"Several people are in it: {self.several_people}."] if self.several_people else []
         return [*(f"{walk}, {walk.frames} frames" for walk in self.walks), *self.notes, *several]
 
 
@@ -92,13 +107,11 @@ class _Watch:
             raise InputError(f"the segmenter must give a mask for each frame, and stopped at {self.frames}")
 
 
-def find_walks(
-    file: IO[bytes], segmenter: Segmenter, keep: Callable[[dict[str, bytes]], Kept]
-) -> Footage[Kept]:
+def find_walks(file: IO[bytes], segmenter: Segmenter, keep: Callable[[Masks], Kept]) -> Footage[Kept]:
     """Find the walks in a video. If there is none, raise NotAWalk, which says why.
 
-    `keep` gets each walk's masks as soon as the walk has ended, as PNG files by their names. What it returns
-    is held in their place, so memory does not grow with the video.
+    `keep` gets each walk's masks as soon as the walk has ended. What it returns is held in their place, so
+    memory need not grow with the video.
     """
     found: list[_Found] = []
     in_view: list[tuple[int, int]] = []
@@ -115,7 +128,7 @@ def find_walks(
                 in_view.append((both[0], both[-1]))  # two who never came apart
             for sightings, direction, lost, running in own:
                 start, end = sightings[0].number / RATE, sightings[-1].number / RATE
-                kept = keep({f"{x.number:07d}.png": _as_png(x, watch.shape) for x in sightings})
+                kept = keep(Masks(watch.shape, sightings))
                 look = np.median([x.look for x in sightings], axis=0)
                 found.append(
                     _Found(Walk(0, start, end, len(sightings), direction, lost), kept, look, running)
@@ -124,7 +137,7 @@ def find_walks(
         raise NotAWalk(_why_none(watch, left_out))
 
     found.sort(key=lambda x: (x.walk.start, x.walk.end))
-    notes = [f"Left out {watch.unsteady / RATE:.1f} s in which the camera moves."] * bool(watch.unsteady)
+    notes = [f"Left out {watch.unsteady / RATE:.1f} s in which the camera moves."] if watch.unsteady else []
     if all(x.running for x in found):  # a video that is played too fast is likelier than one of runners
         notes.append(
             "Everyone moves at a runner's pace. If the video is sped up, its gait cycles are too short."
@@ -137,12 +150,6 @@ def find_walks(
     for number, x in enumerate(found, 1):
         x.walk.number = number
     return Footage([x.walk for x in found], [x.kept for x in found], _several_people(found, in_view), notes)
-
-
-def _as_png(sighting: Sighting, shape: tuple[int, ...]) -> bytes:
-    mask = np.zeros(shape, np.uint8)
-    mask[sighting.box.region] = sighting.mask()
-    return cv2.imencode(".png", mask, [cv2.IMWRITE_PNG_BILEVEL, 1])[1].tobytes()
 
 
 def _several_people(found: list[_Found], in_view: list[tuple[int, int]]) -> str:

@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.data.alignment import align
-from gaitformer.data.blobs import likeness
+from gaitformer.masks.alignment import align
+from gaitformer.masks.blobs import likeness
 from gaitformer.video.camera import Picture
 from gaitformer.video.scene import RIM, View
 

@@ -5,8 +5,8 @@ from typing import IO
 
 import numpy as np
 
-from gaitformer.data.videos import Decoded, by_the_clock, decode
-from gaitformer.data.walk_files import NotAWalk
+from gaitformer.masks.files import NotAWalk
+from gaitformer.masks.videos import Decoded, by_the_clock, decode
 from gaitformer.video.camera import Picture
 
 MIN_SIDE = 32

@@ -11,13 +11,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gaitformer.console import console, print_error, printable
-from gaitformer.data.sequence import clean_name
-from gaitformer.data.videos import RATE
-from gaitformer.data.walk_files import UnusableFile, is_stray, is_video
+import cv2
+
 from gaitformer.errors import InputError, check_format
-from gaitformer.outputs import PathLike, json_with, lock_folder
-from gaitformer.video.footage import Footage, Walk, find_walks
+from gaitformer.masks.files import UnusableFile, is_stray, is_video
+from gaitformer.masks.sequence import clean_name
+from gaitformer.masks.videos import RATE
+from gaitformer.runtime.console import console, print_error, printable
+from gaitformer.runtime.outputs import PathLike, json_with, lock_folder
+from gaitformer.video.footage import Footage, Masks, Walk, find_walks
 from gaitformer.video.segmenters import Choice, Segmenter
 
 RECORD, FORMAT_VERSION = "walks.json", 1
@@ -112,10 +114,11 @@ def _segment_one(video: Path, place: Path, segmenter: Segmenter) -> Footage[Path
     work, numbers = place.with_name(f"{_UNFINISHED}-{place.name}"[:100]), count()
     new, old = work / "new", work / "old"
 
-    def keep(masks: dict[str, bytes]) -> Path:
+    def keep(masks: Masks) -> Path:
         (folder := old / str(next(numbers))).mkdir(parents=True)
-        for name, content in masks.items():
-            (folder / name).write_bytes(content)
+        for index, number in enumerate(masks.numbers):
+            png = cv2.imencode(".png", masks.frame(index), [cv2.IMWRITE_PNG_BILEVEL, 1])[1]
+            (folder / f"{number:07d}.png").write_bytes(png.tobytes())
         return folder
 
     if not video.is_file() or not os.access(video, os.R_OK):

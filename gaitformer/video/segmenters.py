@@ -98,7 +98,7 @@ class SegmentationModel:
             from transformers import AutoImageProcessor, AutoModelForSemanticSegmentation
         from safetensors import SafetensorError
 
-        from gaitformer.devices import pick_device
+        from gaitformer.runtime.devices import pick_device
 
         if source.startswith((".", "/", "~")) and not Path(source).is_dir():
             raise InputError(f"the segmentation model's folder {source} does not exist")

@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from gaitformer.data.blobs import Box, Figure, blobs_in, gather, inside_border
-from gaitformer.data.videos import RATE
+from gaitformer.masks.blobs import Box, Figure, blobs_in, gather, inside_border
+from gaitformer.masks.videos import RATE
 from gaitformer.video.camera import Picture
 
 MIN_HEIGHT = 24  # pixels
@@ -157,8 +157,9 @@ def _hidden_in(sighting: Sighting, tracks: list[Track], seen: list[Sighting]) ->
     for track in tracks:
         is_there = len(track.sightings) >= _SETTLED and sighting.number - track.last_noticed <= _SETTLED
         shares = [_share(track.expected(sighting.number), other.box) for other in seen]
-        if is_there and track.height >= 0.3 * sighting.box.height and max(shares) > 0.3:
-            inside += [track] * (seen[int(np.argmax(shares))] is sighting)
+        is_within = max(shares) > 0.3 and seen[int(np.argmax(shares))] is sighting
+        if is_there and is_within and track.height >= 0.3 * sighting.box.height:
+            inside.append(track)
     # If none is about as tall as the figure, they are the halves of one body that had come apart.
     return inside if any(track.height > 0.7 * sighting.box.height for track in inside) else []
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from gaitformer.data.blobs import LIKE_A_PERSON
-from gaitformer.data.videos import RATE
+from gaitformer.masks.blobs import LIKE_A_PERSON
+from gaitformer.masks.videos import RATE
 from gaitformer.video.tracks import OVERLAPPING, Sighting, Track
 
 MISSHAPEN, STANDING = "incomplete or misshapen", "standing or turning"

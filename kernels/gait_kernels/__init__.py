@@ -5,18 +5,18 @@ Each runs in Triton on a GPU or under TRITON_INTERPRET=1, and in PyTorch operati
 """
 
 from gait_kernels.arcface.op import arcface_loss
+from gait_kernels.backbone.convolution import Conv, Fork
+from gait_kernels.backbone.horizontal_pool.op import pool_bands
+from gait_kernels.backbone.norm_activation.op import norm_activate, norm_activate_both
+from gait_kernels.backbone.norm_add.op import norm_add_activate, norm_add_fork
+from gait_kernels.backbone.stem.op import is_stem, stem_activate
+from gait_kernels.backbone.time_pool.op import norm_add_peak
 from gait_kernels.backend import describe_backend, uses_triton, without_triton
-from gait_kernels.convolution import Conv, Fork
-from gait_kernels.cross_attention.op import cross_attend
-from gait_kernels.decomposition.op import decompose
-from gait_kernels.horizontal_pool.op import pool_bands
-from gait_kernels.norm_activation.op import norm_activate, norm_activate_both
-from gait_kernels.norm_add.op import norm_add_activate, norm_add_fork
-from gait_kernels.position_add.op import add_position
-from gait_kernels.stem.op import is_stem, stem_activate
-from gait_kernels.time_pool.op import norm_add_peak
-from gait_kernels.tokens.op import add_norm, bias_gelu, merge_streams
-from gait_kernels.two_streams.op import open_streams
+from gait_kernels.temporal.cross_attention.op import cross_attend
+from gait_kernels.temporal.decomposition.op import decompose
+from gait_kernels.temporal.position_add.op import add_position
+from gait_kernels.temporal.tokens.op import add_norm, bias_gelu, merge_streams
+from gait_kernels.temporal.two_streams.op import open_streams
 
 __all__ = [
     "Conv",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from gait_kernels.packed import has_onednn
+from gait_kernels.cpu.packed import has_onednn
 
 _OPS = torch.ops.gait_kernels
 

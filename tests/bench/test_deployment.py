@@ -43,8 +43,8 @@ def test_the_peers_usage_reporting_is_off_before_they_load():
 
 
 def test_every_command_runs_at_both_sizes(tmp_path, monkeypatch):
-    """In this process, where it starts at once. An export takes seconds, so that is only written down."""
-    monkeypatch.setattr(processes, "run_process", lambda x: {"status": x[0] != "export" and gaitformer(*x)})
+    """In this process, where it starts at once."""
+    monkeypatch.setattr(processes, "run_process", lambda x: {"status": gaitformer(*x)})
     jobs = processes.process_jobs(make_setup(TINY, torch.device("cpu"), "fp32"), tmp_path)
     rows = [row for job in jobs.values() for row in job()]
     assert [row["status"] for row in rows] == [0] * 14

@@ -93,7 +93,7 @@ def test_each_launch_gets_its_bytes_and_the_interpreter_no_time(triton_device, i
 
 
 def test_the_sweep_rejects_only_the_setting_that_disagrees(triton_device, monkeypatch):
-    from gait_kernels.horizontal_pool import kernel
+    from gait_kernels.backbone.horizontal_pool import kernel
 
     shipped, right = dict(settings.tuned()), kernel.forward
 

@@ -1,13 +1,15 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from bench import cases, commands
 from bench.cases import CASES, Case, Contender, Work
 from bench.measure import peak_bytes
 from bench.report import plot, read_record
 from bench.run import main
+from gait_kernels.backend import force_backend
 from gaitformer import Embedder
-from gaitformer.devices import pick_device
+from gaitformer.runtime.devices import pick_device
 from tests.helpers import break_kernel
 from tests.processes import ROOT, run_python
 
@@ -62,8 +64,20 @@ def test_the_compiled_rivals_take_part_without_our_operators(measured, monkeypat
         0,
         ["reference", "compiled", "written-out", "algebra", "fused"],
     )
-    assert not any("gait_kernels" in code for code in seen)
     assert ["scaled_dot_product_attention" in code for code in seen[:3]] == [True, False, False]
+
+    def has_our_operators(name):
+        """Where Triton could run, as on a GPU."""
+        seen.clear()
+        torch._dynamo.reset()
+        with FakeTensorMode(allow_non_fake_inputs=True), force_backend(True):
+            cases.CASES["tpa"].build(
+                cases.make_setup(cases.TINY, torch.device("cpu"), "fp32"), name
+            ).results()
+        return any("gait_kernels" in code for code in seen)
+
+    rivals = ["compiled", "written-out", "algebra"]
+    assert [name for name in [*rivals, "fused+compile"] if has_our_operators(name)] == ["fused+compile"]
 
 
 def test_a_new_case_and_contender_are_one_entry_each_and_the_contenders_take_turns(measured, monkeypatch):

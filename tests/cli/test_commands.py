@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gaitformer.cli.main import build_parser
-from gaitformer.config.files import dump_config
-from gaitformer.runs import load_run
+from gaitformer.config.files import dump_config, load_config
+from gaitformer.runs.run import load_run
 from tests.datasets import contents
 from tests.helpers import gaitformer, tiny_config
 from tests.processes import run_python
@@ -81,7 +81,7 @@ EVAL = "eval {run} --data {data}"
         (f"{TRAIN} --config oumvlp", "laid out as casia-b, not as ou-mvlp"),
         (f"{TRAIN} --device cuda:99", "no device"),
         (f"{TRAIN} --out {{run}}", "my [bold] run already holds a run"),
-        ("train --data {data} --out {out} --resume", "holds no run to resume"),
+        ("train --data {data} --out {out} --resume", "no run to resume"),
         (f"{TRAIN} --validation.subjects 3", "but the data has 4 training subjects"),
         (f"{TRAIN} --init {{out}}", "is not a folder"),
         (f"{TRAIN} --init {{run}} --model.blocks 1", "model.blocks is 2 there and 1 here"),
@@ -155,12 +155,15 @@ def test_the_demo_learns_and_its_next_command_works(tmp_path, monkeypatch, capsy
     assert (tmp_path / "runs/demo-2/model.safetensors").is_file()
 
 
-def test_the_help_of_train_lists_every_part_s_settings(capsys):
-    assert gaitformer("train", "--help") == gaitformer("--version") == 0
+def test_the_help_of_train_is_one_screen_and_an_option_lists_every_setting(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    assert gaitformer("train", "--help") == 0
+    assert len(capsys.readouterr().out.splitlines()) <= 45
+    assert gaitformer("train", "--help-all") == gaitformer("--version") == 0
     text = capsys.readouterr().out
-    assert all(
-        f"--{name} " in text for name in ("steps", "model.blocks", "loss.arcface_scale", "augment.flip")
-    )
+    for name, default in {"steps": 100000, "model.blocks": 6, "loss.arcface_scale": 32.0}.items():
+        assert re.search(rf"--{name} .*\(default: {default}\)$", text, re.MULTILINE), name
+    assert "--augment.flip " in text
     assert re.search(r"^gaitformer \d+\.\d+\.\d+$", text, re.MULTILINE)
 
 
@@ -197,3 +200,9 @@ def test_running_out_of_memory_gets_one_line(run, walkers, monkeypatch, capsys):
     )
     assert gaitformer("eval", run, "--data", walkers) == 1
     assert capsys.readouterr().err.startswith("gaitformer: error: out of memory")
+
+
+def test_print_config_shows_what_would_run_and_needs_no_data(tmp_path, capsys):
+    assert gaitformer("train", "--config", "casiab-small", "--model.blocks", 3, "--print_config") == 0
+    (tmp_path / "shown.yaml").write_text(capsys.readouterr().out)
+    assert load_config(tmp_path / "shown.yaml") == load_config("casiab-small", {"model.blocks": 3})

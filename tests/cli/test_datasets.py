@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 
 from gaitformer import read_sequence
-from gaitformer.runs import load_run
+from gaitformer.runs.run import load_run
 from tests import datasets
 from tests.datasets import merge, write_files
 from tests.helpers import SHRINK, gaitformer

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from gaitformer import load
-from gaitformer.runs import load_run
+from gaitformer.runs.run import load_run
 from tests.datasets import as_images, walk, write_files
-from tests.helpers import SHRINK, gaitformer, run_cells_here
+from tests.helpers import gaitformer, run_cells_here
 
 
 def write_walks(*paths):
@@ -24,19 +24,6 @@ def write_walks(*paths):
 
 def write_people(root, names):
     write_walks(*(f"{root}/{name}/walk{take}" for name in names for take in (1, 2)))
-
-
-@pytest.fixture
-def run(tiny_run, tmp_path, monkeypatch):
-    def command(line, status=0):
-        words = [tiny_run if word == "RUN" else word for word in line.split()]
-        training = ["--config", "casiab", *SHRINK] * (
-            words[0] in ("train", "ablate") and "--resume" not in words
-        )
-        assert gaitformer(*words, *training) == status, line
-
-    monkeypatch.chdir(tmp_path)
-    return command
 
 
 def read(path):
@@ -201,10 +188,9 @@ def test_several_paths_are_people_or_folders_of_people(run, tiny_run, capsys):
         assert subjects() == expected, paths
     for paths in ("north south", "north/ann north/bo south/ann"):
         run(f"embed RUN {paths} --out e.npz", status=1)
-        assert "--subject-level 0 if each of these is one person" in capsys.readouterr().err
-        found = load(tiny_run).identify(walk(9), paths.split())
-        assert found.people == ["bo", "north/ann", "south/ann"]
+        assert "--subject-level 0 if they are " in capsys.readouterr().err
     model = load(tiny_run)
+    assert model.identify(walk(9), [["north"], ["south"]]).people == ["bo", "north/ann", "south/ann"]
     found = model.identify(walk(9), [model.embed_labelled(site)[0] for site in ("north", "south")])
     assert found.people == ["bo", "embeddings 1/ann", "embeddings 2/ann"]
 
@@ -236,3 +222,74 @@ def test_one_person_under_two_names_is_one_subject(run, capsys):
     ):
         run(f"{line} e.npz")
         assert subjects() == list("bcd") and "a link to" in "".join(capsys.readouterr()), line
+
+
+@pytest.mark.parametrize("names", [("01", "02"), ("IMG_0001", "IMG_0002"), ("left", "right")])
+def test_enroll_asks_whose_walks_these_are_unless_they_are_named_like_walks(run, capsys, names):
+    write_walks(*(f"people/{person}/{name}" for person in ("ann", "ben") for name in names))
+    run("enroll RUN people/ann --gallery g.npz", status=1)
+    assert "--subject NAME" in capsys.readouterr().err and not Path("g.npz").exists()
+    run("enroll RUN people/ann --gallery g.npz --subject ann")
+    run("enroll RUN people/ben --gallery g.npz --subject-level 0")
+    write_people("people", ["cy"])
+    run("enroll RUN people/cy --gallery g.npz")
+    assert subjects("g.npz") == ["ann", "ben", "cy"]
+
+
+def test_a_removal_happens_only_if_everything_else_succeeds(run, capsys):
+    write_people("people", ["Bob", "bob"])
+    run("enroll RUN people --gallery g.npz")
+    before = Path("g.npz").read_bytes()
+    write_walks("new")
+    Path("broken.npy").write_bytes(b"junk")
+    for paths in ("people/Bob/walk1.npy", "new.npy broken.npy", "new.npy missing"):
+        run(f"enroll RUN {paths} --gallery g.npz --remove bob --subject bob", status=1)
+        assert "the gallery is unchanged" in capsys.readouterr().err and Path("g.npz").read_bytes() == before
+    run("enroll RUN new.npy --gallery g.npz --remove bob --subject bob")
+    assert np.load("g.npz")["subjects"].tolist() == ["Bob", "Bob", "bob"]
+
+
+def test_a_partition_file_stands_for_the_subject_level(run):
+    write_people("tree/patients", "abc")
+    write_people("tree/controls", "def")
+    Path("p.json").write_text(json.dumps({"TRAIN_SET": list("abde"), "TEST_SET": list("cf")}))
+    run("prepare tree store --partition p.json")
+    run("train --data tree --out run --partition p.json")
+    for data in ("store", "tree --partition p.json"):
+        run(f"eval run --data {data} --embeddings e.npz")
+        assert subjects() == ["c", "f"]
+
+
+def test_training_on_one_person_names_that_cause(run, walkers, capsys):
+    write_people("one", "a")
+    for data in ("one", "one/a", walkers / "001"):
+        run(f"train --data {data} --out run", status=1)
+        assert "at least two people" in capsys.readouterr().err, data
+
+
+def test_results_say_who_was_scored_and_whether_the_probe_s_camera_counts(run, walkers, capsys):
+    write_walks(
+        *(f"part/{x}/nm-0{n}/{view}" for x in ("075", "078") for n in (1, 5) for view in ("000", "090"))
+    )
+    run("eval RUN --data part --subjects 075-124 --json r.json")
+    assert "same-camera" not in capsys.readouterr().out
+    run("compare r.json")
+    run("inspect part --run RUN --subjects 075-124 --out page.html")
+    for text in (capsys.readouterr().err, Path("page.html").read_text()):
+        assert "Test subjects: 075, 078 (2 of 075-124)." in text
+    write_people("people", "ab")
+    run("eval RUN --data people")
+    assert "same-camera matches count" in capsys.readouterr().out
+
+
+def test_saved_probes_are_mirrored_as_the_walks_are_or_refused(run, capsys):
+    write_people("people", "ab")
+    np.save("probe.npy", np.load("people/b/walk1.npy")[:, :, ::-1])
+    run("embed RUN probe.npy --out plain.npz")
+    run("identify RUN plain.npz --gallery people --mirror", status=1)
+    assert "embed --mirror" in capsys.readouterr().err
+    run("embed RUN probe.npy --out both.npz --mirror")
+    for option in ("", "--mirror"):
+        run(f"identify RUN probe.npy --gallery people --json a.json {option}")
+        run(f"identify RUN both.npz --gallery people --json b.json {option}")
+        assert read("a.json") == read("b.json") and read("a.json")["probes"][0]["mirrored"] == bool(option)

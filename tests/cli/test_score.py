@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from gaitformer.data.sequence import MARGIN
+from gaitformer.masks.sequence import MARGIN
 from tests.helpers import gaitformer, read_subjects
 
 

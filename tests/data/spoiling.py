@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from gaitformer.data.alignment import align
+from gaitformer.masks.alignment import align
 
 
 def overlap(frames, expected):

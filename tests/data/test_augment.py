@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from gaitformer.config.schema import AugmentConfig
-from gaitformer.data.augment import apply_augmentation, draw_augmentation
 from gaitformer.data.sampling import model_input
+from gaitformer.training.augment import apply_augmentation, draw_augmentation
 
 
 def augmented(frame, **chances):

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gaitformer import read_sequence
-from gaitformer.data.reading import Method, read_array, read_files
-from gaitformer.data.walk_files import File
-from gaitformer.data.walkers import film
 from gaitformer.errors import InputError
+from gaitformer.masks.files import File
+from gaitformer.masks.reading import Method, read_array, read_files
+from gaitformer.simulation.walkers import film
 from tests.data import spoiling
 from tests.data.spoiling import SPOILERS, overlap, plainly_aligned
 from tests.datasets import as_images, walk, write_files
@@ -225,6 +225,5 @@ def test_plain_alignment_can_be_asked_for(tmp_path):
     plain = plainly_aligned(masks)
     assert overlap(plain, plainly_aligned(filmed())) < 0.5
     np.testing.assert_array_equal(read_sequence(tmp_path / "walk.npy", clean=False).frames, plain)
-    np.testing.assert_array_equal(read(masks, published=True).frames, plain)
     # What plain alignment made of them is how a public dataset comes, and stays so.
-    np.testing.assert_array_equal(read(plain, published=True).frames, plain)
+    np.testing.assert_array_equal(read(plain, trusted=True).frames, plain)

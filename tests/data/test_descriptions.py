@@ -12,10 +12,10 @@ import pytest
 import gaitformer as package
 from gaitformer import registry
 from gaitformer.data.description import dataset_named
-from gaitformer.data.seen import Seen, Stage
-from gaitformer.data.sequence import Label
 from gaitformer.data.store import Store
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label
+from gaitformer.runs.seen import Seen, Stage
 from tests.datasets import as_images, casia_b_files, merge, raw_walk, walk, write_files, zip_bytes
 from tests.helpers import SHRINK, gaitformer
 from tests.processes import ROOT, run_python
@@ -184,7 +184,7 @@ def test_no_data_set_s_name_is_used_outside_its_description():
         "casia-b",
     ]
     sources = {path: path.read_text(encoding="utf-8") for path in (ROOT / "gaitformer").rglob("*.py")}
-    for path in (ROOT / "gaitformer/config/opengait").glob("*.py"):
+    for path in (ROOT / "gaitformer/opengait/configs").glob("*.py"):
         # In OpenGait's files, one `dataset_name` is the default, and two choose the deeper GaitGL.
         sources[path] = re.sub('"(CASIA-B|OUMVLP|GREW)"', '""', sources[path])
     for name in registry.names("dataset"):

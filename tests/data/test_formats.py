@@ -2,23 +2,22 @@
 
 import pickle
 import sys
-from contextlib import suppress
 from itertools import permutations
 
 import cv2
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from hypothesis.extra import numpy
 from PIL import Image
 
 from gaitformer import read_sequence
-from gaitformer.data import arrays, clips, numbering
-from gaitformer.data.axes import in_time_order
-from gaitformer.data.reading import SPARE, read_array, read_files, sort_names
-from gaitformer.data.walk_files import DamagedFile, NotAWalk, is_data, list_files
-from gaitformer.data.walkers import film
 from gaitformer.errors import GaitFormerError, InputError
+from gaitformer.masks import arrays, clips, numbering
+from gaitformer.masks.files import DamagedFile, NotAWalk, is_data, list_files
+from gaitformer.masks.reading import SPARE, Method, read_array, read_files, sort_names
+from gaitformer.simulation.walkers import film
 from tests.data.saving import npy, npz, pages, photograph, video
 from tests.data.spoiling import overlap, plainly_aligned
 from tests.datasets import as_images, encode, raw_walk, walk, write_files
@@ -116,18 +115,43 @@ def test_arrays_of_labels_scores_and_channels(tmp_path, form):
     [RAW, walk(2, 0, "054", 30), np.pad(walk(3, 0, "000", 40), ((0, 0), (9, 20), (30, 20)))],
     ids=["across", "aligned", "from the front"],
 )
-def test_the_axes_may_come_in_any_order(masks, order):
-    np.testing.assert_array_equal(
-        read_array(masks.transpose(order), "walk").frames, read_array(masks, "").frames
-    )
+def test_two_orders_of_the_axes_are_read_and_any_other_is_asked_for(masks, order):
+    check_order(masks, order, read_array(masks, "").frames)
+
+
+def check_order(masks, order, expected):
+    array, axes = masks.transpose(order), "".join("THW"[axis] for axis in order)
+    np.testing.assert_array_equal(read_array(array, "walk", Method(axes=axes)).frames, expected)
+    if axes in ("THW", "HWT"):
+        np.testing.assert_array_equal(read_array(array, "walk").frames, expected)
+    else:
+        with pytest.raises(InputError, match="--axes"):
+            read_array(array, "walk")
+
+
+@pytest.mark.parametrize("axes", ["TCHW", "THWC", "HWCT", "CWHT"])
+def test_axes_can_name_a_channel(tmp_path, axes):
+    masks = np.stack([RAW] * 3, axis=1).transpose(["TCHW".index(axis) for axis in axes])
+    np.save(tmp_path / "a.npy", masks)
+    np.testing.assert_array_equal(read_sequence(tmp_path / "a.npy", axes=axes).frames, CLEAN)
+    for wrong in ("TH", "TTHW", "xyz"):
+        with pytest.raises(InputError, match="axes"):
+            read_sequence(tmp_path / "a.npy", axes=wrong)
 
 
 @given(
     numpy.arrays(numpy.scalar_dtypes(), numpy.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=9))
 )
-def test_any_array_gives_frames_or_an_input_error(array):
-    with suppress(InputError):
-        assert read_array(array, "walk").frames.shape[1:] == (64, 64)
+def test_an_array_too_small_to_show_a_person_is_refused_by_name(array):
+    with pytest.raises(InputError, match=r"^walk"):
+        read_array(array, "walk")
+
+
+@given(
+    st.sampled_from([bool, np.uint8, np.int16, np.uint16, np.int64, np.float16, ">f8"]), st.integers(1, 127)
+)
+def test_masks_of_any_type_and_level_give_the_same_frames(dtype, level):
+    np.testing.assert_array_equal(read_array((BODY * level).astype(dtype), "walk").frames, CLEAN)
 
 
 @pytest.mark.parametrize("view", ["000", "090"])
@@ -135,8 +159,7 @@ def test_any_array_gives_frames_or_an_input_error(array):
 def test_aligned_frames_are_found_where_several_orders_have_their_shape(view, count, margin):
     frames = np.pad(walk(2, 0, view, count), ((0, 0), (0, 0), (margin, margin)))
     for order in permutations(range(3)):
-        read = read_array(frames.transpose(order), "walk").frames
-        np.testing.assert_array_equal(read[:, :, 10 - margin : 54 + margin], frames)
+        check_order(frames, order, np.pad(frames, ((0, 0), (0, 0), (10 - margin, 10 - margin))))
 
 
 def with_planted_feet(count, size):
@@ -157,14 +180,13 @@ def with_planted_feet(count, size):
 def test_time_is_told_from_width_in_a_slow_walk(order):
     by_feet, by_proportions = with_planted_feet(131, (97, 163)), film(walk(1, 0, "090", 131), (120, 160))
     for masks in (by_feet, by_proportions):
-        np.testing.assert_array_equal(in_time_order(masks.transpose(order)), masks)
+        check_order(masks, order, read_array(masks, "", Method(axes="THW")).frames)
 
 
-def test_an_unclear_order_is_refused_unless_it_is_the_usual_one():
+def test_an_order_that_the_frames_leave_open_is_asked_for():
     masks = film(np.repeat(walk(1, 0, "090", 1), 131, axis=0), (120, 170))  # it glides, so both look alike
-    assert in_time_order(masks) is masks
-    with pytest.raises(InputError, match=r"which axis is time; save it as \[T, height, width\]"):
-        read_array(masks.transpose(1, 0, 2), "walk")
+    with pytest.raises(InputError, match=r"could be read in several orders.*--axes THW"):
+        read_array(masks, "walk")
 
 
 ONE_FILE = {
@@ -232,8 +254,8 @@ FOOTAGE = np.stack([np.asarray(photograph("L"))] * 30)
         ("a.npy", lambda: npy(np.stack([np.asarray(photograph("RGB"))] * 6)), NotAWalk, "colour picture"),
         ("a.npz", lambda: npz(embeddings=LOGITS, subjects=["a"] * 12), NotAWalk, "a.npz: holds embeddings"),
         ("a.npz", lambda: npz(poses=POSES), NotAWalk, r"a.npz/poses.npy: has shape \[12, 17, 3\]"),
-        ("a.npy", lambda: npy(NOISE), NotAWalk, "not silhouettes"),
-        ("a.npy", lambda: npy(NOISE > 0), NotAWalk, "is noise"),
+        ("a.npy", lambda: npy(NOISE), NotAWalk, "shows no upright person"),
+        ("a.gif", lambda: pages("GIF", np.uint8(NOISE > 0) * 255), NotAWalk, "is noise"),
         ("a.npz", lambda: npz(a=RAW, b=RAW[::-1]), InputError, "a.npz: a.npy, b.npy each hold silhouettes"),
         ("a.npz", lambda: npz(masks=RAW)[:-40], DamagedFile, "a.npz: truncated"),
         ("a.mp4", lambda: video("mp4", "mpeg4", RAW)[:-400], DamagedFile, "a.mp4: truncated"),
@@ -328,3 +350,17 @@ def test_only_their_content_tells_frames_from_walks():
         "a.pkl": b"",
     }
     assert sort_names([*walks, *frames], (frames | walks).__getitem__) == (sorted(frames), sorted(walks))
+
+
+@pytest.mark.parametrize("ink", ["colours", "alpha"])
+def test_alpha_is_the_mask_only_if_the_colours_hold_none(tmp_path, ink):
+    margin = np.broadcast_to(np.where(np.arange(RAW.shape[2]) < 4, 0, 255).astype(np.uint8), RAW.shape)
+    channels = [RAW, RAW, RAW, margin] if ink == "colours" else [0 * RAW, 0 * RAW, 0 * RAW, RAW]
+    files = {f"w/{n}.png": encode(Image.fromarray(x)) for n, x in enumerate(np.stack(channels, axis=-1))}
+    np.testing.assert_array_equal(read_sequence(write_files(tmp_path, files) / "w").frames, CLEAN)
+
+
+@pytest.mark.parametrize("level", [1, 255, 256, 257, 512, 4095, 65535])
+def test_a_16_bit_mask_of_any_level(tmp_path, level):
+    files = {f"w/{n}.png": encode(Image.fromarray(np.uint16(x * level))) for n, x in enumerate(BODY)}
+    np.testing.assert_array_equal(read_sequence(write_files(tmp_path, files) / "w").frames, CLEAN)

@@ -33,30 +33,29 @@ def labelled(paths, whole=True, **naming):
 )
 def test_a_subset_is_the_dataset_but_one_stranger_makes_it_own_data(paths, stranger, dataset, whole):
     assert labelled(paths, whole).dataset.name == dataset
-    assert labelled([*paths, stranger], whole, prefer=dataset).dataset.name == "custom"
+    assert labelled([*paths, stranger], whole, prefer=dataset, subject_level=1).dataset.name == "custom"
     assert labelled([*paths, stranger], whole, dataset=dataset).dataset.name == dataset
 
 
 def test_own_data_that_resembles_a_dataset_is_told_so():
-    assert "like CASIA-B, which has no 001/nm-01/045" in labelled(grid("001 002", "nm-01", "045 090")).note
+    paths, note = grid("001 002", "nm-01", "045 090"), "like CASIA-B, which has no 001/nm-01/045"
+    assert note in labelled(paths, subject_level=1).note
+    with pytest.raises(UnclearSubjects, match=note):
+        labelled(paths)
 
 
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize(
     "paths",
     [
+        grid("patients", "001 002", "walk1") + grid("controls", "021", "walk1"),
+        grid("north", "ann", "w1") + grid("south", "di", "w1"),
+        grid("000 090", "ann bo", "w1"),
         grid("mon tue", "a b c", "w"),
         grid("a b c", "take1 take2 take3 take4", "00 45"),
-        [*grid("mon tue", "a b c", "w"), "wed/a/w", *grid("mon tue", "d", "w")],
-        grid("day1 day2 day3", "a b", "w"),
-        grid("cam1 cam2", "a b"),
-        grid("2024-01-01 2024-01-02", "a", "w"),
-        grid("mon tue wed", "a b", "w"),
-        grid("indoor outdoor", "a b", "w"),
-        grid("session_a session_b", "a b", "w"),
-        grid("hall yard", "p01 p02", "w"),
+        grid("a b", "normal bag coat", "000 090"),
         grid("wrapper", "a b", "w"),
-        grid("train", "a b", "w") + grid("test", "c", "w"),
+        grid("walk1 walk2", "a b"),
     ],
 )
 def test_an_unclear_tree_needs_a_level(paths, whole):
@@ -71,15 +70,19 @@ def test_an_unclear_tree_needs_a_level(paths, whole):
     "paths",
     [
         grid("a b", "w1 w2 w3 w4"),
-        grid("a b c", "x y z", "00 45"),
-        grid("a b", "take1 take2 take3", "00"),
-        grid("a b", "normal bag coat", "000 090"),
-        grid("1 2", "nm-01 nm-02 bg-01", "000 045"),
-        [f"{name}/{name}{n}/w" for name in "ab" for n in range(5)],
+        grid("1 2", "01 02"),
+        grid("a b"),
     ],
 )
 def test_a_clear_tree_needs_none(paths):
     assert [label.subject for label in labelled(paths).labels] == [path[0] for path in paths]
+
+
+def test_a_partition_file_says_who_the_people_are():
+    paths = grid("patients controls", "ann bo", "walk1")
+    assert {x.subject for x in labelled(paths, people=frozenset(["ann", "bo", "cy"])).labels} == {"ann", "bo"}
+    with pytest.raises(UnclearSubjects):
+        labelled(paths, people=frozenset(["cy"]))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,8 @@ def test_a_clear_tree_needs_none(paths):
         ("mon/a/coat/090", ("a", "mon-coat", "090")),
         ("cam2/a/w", ("a", "w", "cam2")),
         ("mon/a/cam2/w", ("a", "mon-w", "cam2")),
-        ("mon/a/090/walk1", ("a", "mon-walk1", "090")),
+        ("mon/a/090/walk1", ("a", "mon-090-walk1", "")),
+        ("mon/a/IMG_7/walk-0001", ("a", "mon-IMG_7-walk-0001", "")),
         ("mon/a/day1/walk1", ("a", "mon-day1-walk1", "")),
         ("stray", None),
     ],

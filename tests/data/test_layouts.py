@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from gaitformer.data import source
+from gaitformer.data.labels import Naming
 from gaitformer.data.source import open_dataset
 from gaitformer.errors import InputError
 from tests.datasets import as_pickle, casia_b_files, contents, encode, tar_bytes, walk, write_files, zip_bytes
@@ -20,8 +21,8 @@ def tree(*folders):
     return {name if name.endswith((".pkl", ".npy", ".7z")) else f"{name}/1.png": FRAME for name in folders}
 
 
-def labels(path, name="auto"):
-    with open_dataset(path, name) as dataset:
+def labels(path, name="auto", level=None):
+    with open_dataset(path, Naming(name, level)) as dataset:
         return dataset.dataset.name, [label[:3] for label in dataset.labels]
 
 
@@ -83,7 +84,8 @@ def test_each_layout_is_recognised_and_labelled(tmp_path, folders, dataset, expe
     if packed:  # as macOS zips a folder
         files = {unicodedata.normalize("NFD", f"data/{name}"): content for name, content in files.items()}
         files = {"data.zip": zip_bytes(files | {"__MACOSX/data/x/._1.png": b"", "data/.DS_Store": b""})}
-    assert labels(write_files(tmp_path, files) / ("data.zip" if packed else "")) == (dataset, expected)
+    source = write_files(tmp_path, files) / ("data.zip" if packed else "")
+    assert labels(source, level=1 if dataset == "custom" else None) == (dataset, expected)
 
 
 FILES = casia_b_files([1, 2])
@@ -112,7 +114,7 @@ ARCHIVES = {
 
 
 def read_all(path, name="auto"):
-    with open_dataset(path, name) as dataset:
+    with open_dataset(path, Naming(name)) as dataset:
         return {s.label[:3]: s.frames for s in dataset.read(list(range(len(dataset.labels))))}
 
 
@@ -163,7 +165,7 @@ TWO = tar_bytes(tree("a/w", "b/w"), "")
         (
             tree("001/nm-01/090"),
             "001",
-            "only a part of CASIA-B: expected <subject>/<condition>/<view>.*found nm-01/090/1.png",
+            "only a part of CASIA-B, and .* two people.*<subject>/<condition>/<view>.*found nm-01/090",
         ),
         (tree("001/nm-01/090"), "001/nm-01/090", "only a part of CASIA-B"),
         (
@@ -171,13 +173,12 @@ TWO = tar_bytes(tree("a/w", "b/w"), "")
             "Silhouette_000-00",
             "only a part of OU-MVLP",
         ),
-        (tree("nm-01/090", "bg-01/090"), "", "has bg-01, nm-01 where its subjects should be"),
         (
             tree("mine/alice/walk", "mine/bob/walk"),
             "",
-            "has mine where its subjects should be.*found mine/alice/walk/1.png",
+            "--subject-level 1 if they are mine; --subject-level 2 if they are alice, bob",
         ),
-        (tree("train/alice/walk", "test/bob/walk"), "", "has test, train where"),
+        (tree("train/alice/walk", "test/bob/walk"), "", "--subject-level 1 if they are test, train"),
         (tree("Silhouette_000-00.7z"), "", "found Silhouette_000-00.7z; unpack it first"),
         ({"a/walk.xyz": b""}, "", "expected <subject>/.*; found a/walk.xyz"),
         ({}, "missing", "does not exist"),
@@ -203,7 +204,7 @@ def test_a_wrong_source_is_named(tmp_path, files, inner, message):
 
 def test_a_named_dataset_must_fit_unless_it_is_custom(tmp_path):
     write_files(tmp_path, tree("001/nm-01/090"))
-    assert labels(tmp_path, "custom") == ("custom", [("001", "nm-01", "090")])
+    assert labels(tmp_path, "custom", 1) == ("custom", [("001", "nm-01", "090")])
     with pytest.raises(InputError, match="laid out as casia-b, not as gait3d"):
         labels(tmp_path, "gait3d")
 
@@ -226,3 +227,8 @@ def test_a_source_too_large_for_memory_points_to_prepare(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_FRAMES_IN_MEMORY", 40)
     with pytest.raises(InputError, match="run `gaitformer prepare`"):
         read_all(write_files(tmp_path, FILES))
+
+
+def test_a_named_dataset_that_no_walk_fits_is_an_error(tmp_path):
+    with pytest.raises(InputError, match=r"expected .*; found ann/walk1/1.png"):
+        labels(write_files(tmp_path, tree("ann/walk1", "bo/walk1")), "casia-b")

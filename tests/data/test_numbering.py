@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gaitformer.data.numbering import frame_numbers, number_files
 from gaitformer.errors import InputError
+from gaitformer.masks.numbering import frame_numbers, number_files
 
 GAPPED = [number for number in range(1, 60) if number not in (10, 30, 31)]
 NAMES = {

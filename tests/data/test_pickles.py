@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaitformer import read_sequence
-from gaitformer.data.arrays import unpickle_array
-from gaitformer.data.walk_files import MAX_FILE_BYTES
 from gaitformer.errors import InputError
+from gaitformer.masks.arrays import unpickle_array
+from gaitformer.masks.files import MAX_FILE_BYTES
 
 ARRAY = np.arange(60, dtype=np.uint8).reshape(3, 4, 5) * 4
 FORMS = {

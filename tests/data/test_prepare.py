@@ -5,12 +5,12 @@ import signal
 import numpy as np
 import pytest
 
-from gaitformer import preparation as journal
+from gaitformer.data import preparation as journal
+from gaitformer.data.preparation import prepare
 from gaitformer.data.source import Source
 from gaitformer.data.store import Store
 from gaitformer.errors import InputError
-from gaitformer.outputs import lock_folder
-from gaitformer.preparation import prepare
+from gaitformer.runtime.outputs import lock_folder
 from tests.datasets import as_images, contents, encode, own_files, raw_walk, write_files
 from tests.processes import ROOT, start_python
 
@@ -57,7 +57,7 @@ def test_the_summary_and_the_list_of_what_was_dropped(source, capsys):
 KILLED = """
 import os, signal, sys
 from gaitformer.cli.main import main
-from gaitformer import preparation as journal
+from gaitformer.data import preparation as journal
 
 journal._COMMIT_SECONDS, left, sync = -1, [int(sys.argv[1])], os.fsync
 

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from gaitformer import read_sequence
-from gaitformer.data import clips, numbering
-from gaitformer.data.alignment import align
 from gaitformer.errors import InputError
+from gaitformer.masks import clips, numbering
+from gaitformer.masks.alignment import align
 from tests.data.saving import npy, photograph
 from tests.datasets import as_images, encode, raw_walk, walk, write_files
 

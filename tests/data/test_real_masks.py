@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from gaitformer import read_sequence
-from gaitformer.data.cleaning import clean
-from gaitformer.data.clips import from_files
-from gaitformer.data.walk_files import is_image, list_files
+from gaitformer.masks.cleaning import clean
+from gaitformer.masks.clips import from_files
+from gaitformer.masks.files import is_image, list_files
 from tests.data.spoiling import overlap
 
 

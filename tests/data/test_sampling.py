@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gaitformer.config.schema import BatchConfig
-from gaitformer.data.sampling import BatchSampler, Sampling, model_input, tsn_indices
-from gaitformer.data.sequence import Label, Sequence
+from gaitformer.data.sampling import Sampling, model_input, tsn_indices
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label, Sequence
+from gaitformer.training.samplers import BatchSampler
 
 
 @given(length=st.integers(1, 500), count=st.integers(1, 40))

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 from gaitformer import load, read_sequence
+from gaitformer.data.preparation import prepare
 from gaitformer.data.source import open_dataset
 from gaitformer.data.store import Store
 from gaitformer.errors import InputError
-from gaitformer.preparation import prepare
 from tests.datasets import (
     as_images,
     encode,
@@ -73,7 +73,7 @@ def test_every_format_of_a_walk_is_read_within_a_tree(tmp_path, tiny_run, form):
     files |= {"d/nm/090/0_pose.pkl": POSES, "d/nm/090/1_sil.pkl": pickle.dumps(MASKS)}
     files |= {"e/poses.pkl": POSES, "e/w5.pkl": pickle.dumps(MASKS), "poses.pkl": POSES}
     source = packed(tmp_path, files, form)
-    prepare(source, tmp_path / "store")
+    prepare(source, tmp_path / "store", subject_level=1)
     store = Store(tmp_path / "store")
     paths = ["a/png", "b/w1", "b/webp", "c/w2", "c/w3", "d/nm/090", "d/w4", "e"]
     assert [label.path for label in store.labels] == paths
@@ -82,7 +82,7 @@ def test_every_format_of_a_walk_is_read_within_a_tree(tmp_path, tiny_run, form):
     dropped = (tmp_path / "store/dropped.csv").read_text()
     assert all(f",{name}" in dropped for name in ("d/nm/090/0_pose.pkl", "e/poses.pkl", "poses.pkl"))
     with pytest.warns(UserWarning, match="e/poses.pkl"):
-        embeddings, skipped = load(tiny_run).embed_labelled(source)
+        embeddings, skipped = load(tiny_run).embed_labelled(source, subject_level=1)
     assert ([x[:3] for x in embeddings.labels], skipped) == ([x[:3] for x in store.labels], [])
 
 
@@ -180,6 +180,6 @@ def test_own_data_is_cleaned_unless_declined_and_a_public_layout_never(tmp_path,
         write_files(
             tmp_path / name, as_images(f"001/nm-01/{view}", dirty) | as_images(f"002/nm-01/{view}", MASKS)
         )
-        prepare(tmp_path / name, tmp_path / f"{name}.store", clean=clean)
+        prepare(tmp_path / name, tmp_path / f"{name}.store", clean=clean, subject_level=1)
         np.testing.assert_array_equal(Store(tmp_path / f"{name}.store").read([0])[0].frames, expected)
         assert ("from 6 frames of 1 sequences" in capsys.readouterr().out) == (expected is cleaned)

@@ -5,8 +5,8 @@ import pytest
 from gaitformer.config.split import SplitConfig
 from gaitformer.data.description import dataset_named
 from gaitformer.data.partitions import Partition, as_settings, choose_split, read_partition
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label
 
 SETS = {"TRAIN_SET": ["00001", "00003"], "TEST_SET": ["00002", "00004", "10307"]}
 TABLE = "Training subject ID,Testing subject ID\n00001,00002\n00003,00004\n,10307\n"

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gaitformer.data.walkers import draw_person, render_walk
+from gaitformer.simulation.walkers import draw_person, render_walk
 
 PERSON = draw_person(np.random.default_rng(0))
 

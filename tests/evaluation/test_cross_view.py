@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.distances import part_distances
+from gaitformer.masks.sequence import Label
 from tests.evaluation import scores
 
 

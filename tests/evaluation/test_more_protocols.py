@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import gaitformer as package
 from gaitformer.data.partitions import Partition
-from gaitformer.data.seen import Seen, Stage
-from gaitformer.data.sequence import MARGIN, Label
 from gaitformer.data.store import Store
 from gaitformer.errors import InputError
 from gaitformer.evaluation import distances
+from gaitformer.masks.sequence import MARGIN, Label
+from gaitformer.runs.seen import Seen, Stage
 from tests.datasets import walk, write_files
 from tests.evaluation.scores import score
 from tests.helpers import SHRINK, gaitformer

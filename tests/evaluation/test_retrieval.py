@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gaitformer.data.datasets.grew import GrewProtocol
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sequence import Label
-from gaitformer.datasets.grew import GrewProtocol
 from gaitformer.errors import InputError
 from gaitformer.evaluation import distances
 from gaitformer.evaluation.distances import Comparisons
+from gaitformer.masks.sequence import Label
 from tests.evaluation.scores import score
 
 CPU = torch.device("cpu")

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from gaitformer.data.partitions import Partition
-from gaitformer.data.sequence import Label
 from gaitformer.evaluation.distances import part_distances
+from gaitformer.masks.sequence import Label
 from tests.evaluation.scores import score
 
 EVERYONE = Partition("all", frozenset(), frozenset())

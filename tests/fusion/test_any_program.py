@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gaitformer import fold, fuse
 from tests.fusion.blocks import Skip
 from tests.fusion.test_fuse import results

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from gaitformer import Embedder
-from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
-from gaitformer.fusion import embedder as module
-from gaitformer.runs import build_model
+from gaitformer.inference import embedder as module
+from gaitformer.runs.run import build_model
+from gaitformer.runtime.devices import pick_device
 from tests.graphs import allow_graphs
 from tests.helpers import relative_error, tiny_config
 from tests.host_reads import refuse_host_reads
@@ -93,7 +93,7 @@ def test_large_batches_and_forgotten_shapes_are_not_captured(graphs, monkeypatch
 @pytest.mark.parametrize("factor", [1.01, torch.nan, torch.inf])
 def test_a_graph_that_replays_wrongly_is_refused(graphs, monkeypatch, factor):
     embedder, _ = graphs
-    monkeypatch.setattr("gaitformer.fusion.graphs.record", lambda work, _: (factor * work(), lambda: None))
+    monkeypatch.setattr("gaitformer.runtime.graphs.record", lambda work, _: (factor * work(), lambda: None))
     batch = clips(embedder.device)
     embedder(*batch)
     with pytest.raises(GaitFormerError, match=r"replay is (off|not finite)"):

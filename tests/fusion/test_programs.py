@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.stem import algebra
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.stem import algebra
 from gaitformer import TPA, fold, fuse
 from tests.fusion.blocks import Skip, narrow_resnet, unit
 

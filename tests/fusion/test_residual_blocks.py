@@ -8,12 +8,12 @@ import torch
 import gait_kernels
 from gait_kernels import Fork
 from gaitformer import build_model, explain, fuse
-from gaitformer.devices import DTYPES
 from gaitformer.errors import Disagreement
 from gaitformer.fusion.agreement import check_paths_agree
 from gaitformer.fusion.report import operations_run
 from gaitformer.models.backbones.gaitbase import Block
 from gaitformer.models.layers import Peak
+from gaitformer.runtime.devices import DTYPES
 from tests.fusion.test_fuse import assert_same, results
 from tests.fusion.test_rules import edit_source
 from tests.variants import variant_config

@@ -13,6 +13,7 @@ from bench import launches
 from gaitformer import TPA, Residual, build_model, explain, fold, fuse, register
 from gaitformer.fusion import checking, transform
 from gaitformer.models.backbones.gaitbase import Block
+from gaitformer.models.complexity import count_macs
 from gaitformer.models.layers import Bands
 from gaitformer.models.temporal.tam import Stream
 from tests.fusion.blocks import import_timm, narrow_resnet
@@ -237,3 +238,11 @@ def test_timm_s_resnet_saves_at_most_55_percent_as_much_for_the_backward(layout)
         return launches.count(build).saved_bytes
 
     assert 0 < saved(fuse) <= 0.55 * saved(lambda model: model)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("preset", ["gaitbase-tpa-casiab-small", "demo"])
+def test_rules_hold_when_their_first_call_is_under_the_flop_counter(preset):
+    model, frames = build_model(preset, fused=True), torch.rand(2, 3, 64, 44)
+    assert count_macs(lambda: model(frames).sum().backward()) > 0
+    assert "unfused" not in explain(model, frames)

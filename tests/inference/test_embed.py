@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from gaitformer import load, read_sequence
+from gaitformer import build_model, load, read_sequence, registry
 from gaitformer.data.sampling import Sampling
-from gaitformer.data.walkers import film, synthetic_walk
 from gaitformer.errors import InputError
 from gaitformer.evaluation.embeddings_file import read_embeddings
-from gaitformer.inference import recognizer
-from gaitformer.runs import load_run, weights_digest
+from gaitformer.inference import walk_embedder
+from gaitformer.runs import run as runs
+from gaitformer.runs.run import load_run, weights_digest
+from gaitformer.simulation.walkers import film, synthetic_walk
 from tests.helpers import gaitformer, relative_error
 from tests.processes import ROOT
 
@@ -55,7 +56,7 @@ def test_rows_keep_their_order_and_ignore_their_batch(tiny_run, fused, all_frame
     walks = [synthetic_walk(length, seed=length) for length in (40, 1, 230, 7, 33, 2)]
     model = load(tiny_run, fused, all_frames=all_frames, batch_size=3)
     alone = torch.cat([model.embed(walk) for walk in walks])
-    monkeypatch.setattr(recognizer, "_HELD_FRAMES", 275)
+    monkeypatch.setattr(walk_embedder, "_HELD_FRAMES", 275)
     torch.testing.assert_close(model.embed(walks), alone)
 
 
@@ -97,7 +98,7 @@ def test_embed_then_score_is_eval(tiny_run, walkers, tmp_path):
 )
 def test_subjects_are_the_entries_of_the_common_folder(model, tmp_path, given, subjects):
     write_frames(tmp_path / "people/bob", synthetic_walk(3).frames)
-    write_frames(tmp_path / "people/alice/day 2/left", synthetic_walk(3, seed=1).frames)
+    write_frames(tmp_path / "people/alice/day 2", synthetic_walk(3, seed=1).frames)
     np.save(tmp_path / "people/alice/1.npy", synthetic_walk(3, seed=2).frames)
     shutil.make_archive(tmp_path / "people", "zip", tmp_path, "people")
     embeddings, skipped = model.embed_labelled([tmp_path / path for path in given])
@@ -129,3 +130,19 @@ def test_the_digest_of_a_stored_run_never_changes_and_sees_the_period(tmp_path):
     assert {weights_digest(load_run(run, fused).model) for fused in (False, True)} == {"e627319c6626ad22"}
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("period: 30", "period: 24"))
     assert weights_digest(load_run(run).model) != "e627319c6626ad22"
+
+
+@pytest.mark.parametrize("kind", ["backbone", "temporal", "head"])
+def test_no_digest_depends_on_today_s_defaults(kind, monkeypatch):
+    """Every setting of ours has its fixed entry, and the digest is the same when all defaults change."""
+    for name in registry.names(kind):
+        part = registry.Part(kind, name)
+        assert part.settings.keys() <= runs._COVERED | runs._unlisted_values(part).keys(), name
+    model = build_model("gaitbase-casiab-small")
+    before, settings_of = weights_digest(model), registry.settings_of
+    monkeypatch.setattr(
+        registry,
+        "settings_of",
+        lambda *x: {name: y._replace(default=7) for name, y in settings_of(*x).items()},
+    )
+    assert weights_digest(model) == before

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from gaitformer.data.sampling import Sampling, model_input
-from gaitformer.devices import pick_device
 from gaitformer.errors import GaitFormerError
 from gaitformer.inference.embedding import BatchEmbedder, plan_batches
+from gaitformer.runtime.devices import pick_device
 from gaitformer.training.starting import initial_model
 from tests.helpers import gaitformer, read_subjects, relative_error, tiny_config
 
@@ -39,7 +39,7 @@ def test_batches_are_bounded_in_sequences_and_in_frames():
 
 
 def test_a_faulty_kernel_stops_embedding(walkers, triton_device, monkeypatch):
-    from gait_kernels.horizontal_pool import kernel
+    from gait_kernels.backbone.horizontal_pool import kernel
 
     model, sequences = initial_model(tiny_config(), True).to(triton_device), read_subjects(walkers, "1")[:1]
     assert embed_sequences(model, sequences, 2).isfinite().all()

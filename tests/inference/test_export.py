@@ -8,7 +8,7 @@ import torch
 from gaitformer import load
 from gaitformer.errors import GaitFormerError
 from gaitformer.models.backbones import local3d
-from gaitformer.runs import build_model
+from gaitformer.runs.run import build_model
 from tests.helpers import gaitformer, relative_error
 from tests.processes import ROOT, run_python
 from tests.variants import variant_config
@@ -32,12 +32,21 @@ def test_any_batch_and_length_agree_with_pytorch(exported, tiny_run, clips, step
     assert relative_error(torch.from_numpy(got), load(tiny_run, device="cpu").model(frames, numbers)) < 1e-4
 
 
-def test_telemetry_is_off_before_onnxruntime_loads():
-    script = (
-        "import os, sys; del os.environ['ORT_DISABLE_TELEMETRY']; sys.modules['onnxruntime'] = None; "
-        "import gaitformer.inference.export; print(os.environ['ORT_DISABLE_TELEMETRY'])"
-    )
-    assert run_python("-c", script).stdout == "1\n"
+def test_telemetry_is_off_while_onnxruntime_loads_and_the_environment_is_left_as_it_was(tiny_run, tmp_path):
+    script = f"""
+import os, sys, gaitformer
+del os.environ["ORT_DISABLE_TELEMETRY"]
+def stop(event, arguments):
+    if event == "import" and arguments[0] == "onnxruntime":
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+        raise KeyboardInterrupt
+sys.addaudithook(stop)
+try:
+    gaitformer.load({str(tiny_run)!r}).export({str(tmp_path / "a.onnx")!r}, "int8")
+except KeyboardInterrupt:
+    print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+"""
+    assert run_python("-c", script).stdout.split() == ["1", "None"]
 
 
 def test_the_file_is_standard_and_lean_and_names_no_local_path(exported, tiny_run):

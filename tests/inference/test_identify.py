@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from gaitformer import load
-from gaitformer.data.sequence import Label
-from gaitformer.data.walkers import synthetic_walk
 from gaitformer.evaluation.embeddings_file import Embeddings
 from gaitformer.inference.identify import Identification, Threshold, choose_threshold, rank_people
+from gaitformer.masks.sequence import Label
+from gaitformer.simulation.walkers import synthetic_walk
 from tests.helpers import gaitformer
 from tests.processes import ROOT
 
@@ -101,7 +101,7 @@ def test_without_a_calibration_it_says_that_it_only_ranks(identify, capsys):
 
 def test_with_one_a_stranger_is_no_match(identify, place, tiny_run, capsys):
     result = identify(
-        "bob.npy box.npy missing --gallery gallery.npz --calibration calibration.json", status=3
+        "bob.npy box.npy missing --axes THW --gallery gallery.npz --calibration calibration.json", status=3
     )
     assert [(x["verdict"], x["match"]) for x in result["probes"]] == [("match", "bob"), ("no match", None)]
     rows = json.loads((place / "calibration.json").read_text())["verification"]["thresholds"]

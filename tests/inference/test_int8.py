@@ -5,14 +5,14 @@ import pytest
 import torch
 from torch import nn
 
-from gait_kernels.int8 import Grid, Int8
-from gait_kernels.packed import has_onednn
+from gait_kernels.cpu.int8 import Grid, Int8
+from gait_kernels.cpu.packed import has_onednn
 from gaitformer import Embedder, load
 from gaitformer.data.sampling import Sampling, model_input, stack_clips
 from gaitformer.errors import Disagreement, InputError
 from gaitformer.inference.embedding import BatchEmbedder, device_for
 from gaitformer.inference.int8 import Int8Embedder, error_limit, sample_clips
-from gaitformer.runs import build_model
+from gaitformer.runs.run import build_model
 from tests.helpers import gaitformer, read_subjects, relative_error, tiny_config
 from tests.variants import variant_config
 

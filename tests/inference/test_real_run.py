@@ -11,8 +11,8 @@ import torch
 from gaitformer import load, read_sequence
 from gaitformer.data.partitions import Partition
 from gaitformer.data.sampling import model_input, stack_clips, tsn_indices
-from gaitformer.data.sequence import Sequence
 from gaitformer.evaluation.embeddings_file import read_embeddings
+from gaitformer.masks.sequence import Sequence
 from tests.evaluation.scores import score
 from tests.helpers import gaitformer, relative_error
 

@@ -9,18 +9,18 @@ import torch
 import gait_kernels
 from gait_kernels import Conv, Fork
 from gait_kernels.arcface.reference import arcface_loss
-from gait_kernels.cross_attention.reference import cross_attend
-from gait_kernels.decomposition.reference import decompose
-from gait_kernels.horizontal_pool.reference import pool_bands
-from gait_kernels.maps import to_maps
-from gait_kernels.norm_activation.reference import norm_activate_both
-from gait_kernels.norm_add.reference import norm_add_activate, norm_add_fork
-from gait_kernels.position_add.reference import add_position
-from gait_kernels.stem.reference import stem_activate
-from gait_kernels.time_pool.reference import norm_add_peak
-from gait_kernels.tokens import op as tokens
-from gait_kernels.tokens import reference as tokens_reference
-from gait_kernels.two_streams.reference import open_streams
+from gait_kernels.backbone.horizontal_pool.reference import pool_bands
+from gait_kernels.backbone.maps import to_maps
+from gait_kernels.backbone.norm_activation.reference import norm_activate_both
+from gait_kernels.backbone.norm_add.reference import norm_add_activate, norm_add_fork
+from gait_kernels.backbone.stem.reference import stem_activate
+from gait_kernels.backbone.time_pool.reference import norm_add_peak
+from gait_kernels.temporal.cross_attention.reference import cross_attend
+from gait_kernels.temporal.decomposition.reference import decompose
+from gait_kernels.temporal.position_add.reference import add_position
+from gait_kernels.temporal.tokens import op as tokens
+from gait_kernels.temporal.tokens import reference as tokens_reference
+from gait_kernels.temporal.two_streams.reference import open_streams
 
 
 def two_blocks(open_them, frames, table, numbers, first, second, lengths):

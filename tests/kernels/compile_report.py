@@ -18,25 +18,25 @@ from triton.backends.compiler import GPUTarget
 
 from gait_kernels import Conv, backend, settings
 from gait_kernels.arcface import kernel as arcface
-from gait_kernels.batch_norm import kernel as batch_norm
-from gait_kernels.cross_attention import kernel as cross_attention
-from gait_kernels.decomposition import kernel as decomposition
-from gait_kernels.decomposition.windows import trend_windows
-from gait_kernels.horizontal_pool import kernel as horizontal_pool
-from gait_kernels.maps import to_maps
-from gait_kernels.max_pool import kernel as max_pool
-from gait_kernels.narrow_convolution import kernel as narrow_convolution
-from gait_kernels.norm_activation import kernel as norm_activation
-from gait_kernels.position_add import kernel as position_add
-from gait_kernels.stem import kernel as stem
-from gait_kernels.stem import op as stem_op
-from gait_kernels.time_pool import kernel as time_pool
-from gait_kernels.tokens import kernel as tokens
-from gait_kernels.two_streams import kernel as two_streams
+from gait_kernels.backbone.batch_norm import kernel as batch_norm
+from gait_kernels.backbone.horizontal_pool import kernel as horizontal_pool
+from gait_kernels.backbone.maps import to_maps
+from gait_kernels.backbone.max_pool import kernel as max_pool
+from gait_kernels.backbone.narrow_convolution import kernel as narrow_convolution
+from gait_kernels.backbone.norm_activation import kernel as norm_activation
+from gait_kernels.backbone.stem import kernel as stem
+from gait_kernels.backbone.stem import op as stem_op
+from gait_kernels.backbone.time_pool import kernel as time_pool
+from gait_kernels.temporal.cross_attention import kernel as cross_attention
+from gait_kernels.temporal.decomposition import kernel as decomposition
+from gait_kernels.temporal.decomposition.windows import trend_windows
+from gait_kernels.temporal.position_add import kernel as position_add
+from gait_kernels.temporal.tokens import kernel as tokens
+from gait_kernels.temporal.two_streams import kernel as two_streams
 from gaitformer.config.model import ModelConfig
-from gaitformer.devices import autocast
 from gaitformer.fusion.transform import fuse
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime.devices import autocast
 
 TARGETS = {
     "sm_70": GPUTarget("cuda", 70, 32),

@@ -24,9 +24,9 @@ from triton.backends.compiler import GPUTarget
 
 from gait_kernels import without_triton
 from gaitformer.config.model import ModelConfig
-from gaitformer.devices import full_precision
 from gaitformer.fusion.transform import TPA, fuse
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime.devices import full_precision
 
 TARGET = GPUTarget("cuda", 90, 32)
 H100 = SimpleNamespace(

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from gait_kernels import Conv, norm_activate, stem_activate, without_triton
-from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.maps import to_maps
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.maps import to_maps
+from gait_kernels.backbone.stem import algebra
+from gait_kernels.backbone.stem import reference as stem_reference
 from gait_kernels.settings import DEFAULTS, Setting
-from gait_kernels.stem import algebra
-from gait_kernels.stem import reference as stem_reference
 from tests.helpers import relative_error
 
 both_paths = pytest.mark.parametrize("path", [nullcontext, without_triton])
@@ -39,7 +39,7 @@ def test_running_statistics_follow_pytorch_s(triton_device, path, momentum):
 
 @both_paths
 def test_a_stem_s_running_statistics_are_those_of_its_convolution(triton_device, monkeypatch, path):
-    monkeypatch.setattr("gait_kernels.stem.algebra._FEWEST_OUTPUTS", 0)
+    monkeypatch.setattr("gait_kernels.backbone.stem.algebra._FEWEST_OUTPUTS", 0)
     conv = nn.Conv2d(2, 16, 3, 2, 1).to(triton_device)
     ours, theirs = (nn.BatchNorm2d(16).to(triton_device) for _ in range(2))
     frames = torch.rand(3, 2, 9, 8, device=triton_device)
@@ -90,11 +90,11 @@ def mean_and_variance(moments):
 
 def test_twenty_million_values_with_an_offset(interpreter, triton_device, monkeypatch):
     """The first layer's count at the paper's batch. Summing x^2 in fp32 would lose the variance."""
-    from gait_kernels.batch_norm import kernel
+    from gait_kernels.backbone.batch_norm import kernel
 
     if interpreter:  # its time goes by the number of tiles
         monkeypatch.setitem(DEFAULTS, "moments", Setting(2**19, 4))
-        monkeypatch.setattr("gait_kernels.max_pool.kernel.channel_tile", lambda *_: 1)
+        monkeypatch.setattr("gait_kernels.backbone.max_pool.kernel.channel_tile", lambda *_: 1)
     pixels = silhouettes(7680, 1, offset=1000.0).to(triton_device)
     (mean, variance), (true_mean, true_variance) = (
         mean_and_variance(kernel.moments(pixels, None, 1)[0]),
@@ -105,7 +105,7 @@ def test_twenty_million_values_with_an_offset(interpreter, triton_device, monkey
 
 
 def test_moments_add_up_across_devices(triton_device):
-    from gait_kernels.batch_norm import kernel
+    from gait_kernels.backbone.batch_norm import kernel
 
     shares = [silhouettes(frames, 3, offset).to(triton_device) for frames, offset in ((1, 100.0), (3, 101.0))]
     got = mean_and_variance(sum(kernel.moments(share, None, 1)[0] for share in shares))

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from gait_kernels import Conv
-from gait_kernels.int8 import Int8, fit_grid
-from gait_kernels.maps import to_pixels
-from gait_kernels.packed import Packed, has_onednn
-from gait_kernels.winograd import Winograd
+from gait_kernels.backbone.maps import to_pixels
+from gait_kernels.cpu.int8 import Int8, fit_grid
+from gait_kernels.cpu.packed import Packed, has_onednn
+from gait_kernels.cpu.winograd import Winograd
 from tests.helpers import relative_error
 from tests.processes import run_python
 
@@ -89,5 +89,5 @@ def test_a_flat_region_has_no_bias_and_a_mask_is_exact():
 
 @needs_int8
 def test_the_weights_get_7_bits_where_8_would_overflow():
-    script = "from gait_kernels.int8 import weight_limit; print(weight_limit())"
+    script = "from gait_kernels.cpu.int8 import weight_limit; print(weight_limit())"
     assert run_python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2").stdout == "63\n"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gait_kernels import norm_activate, pool_bands
-from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from tests.helpers import relative_error
 from tests.kernels.cases import (
     OPERATIONS,

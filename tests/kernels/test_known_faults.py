@@ -103,7 +103,7 @@ def test_no_triton_installed():
 def test_the_checked_interpreter_catches_an_overrun(interpreter):
     if not interpreter:
         pytest.skip("the interpreter is not in use")
-    from gait_kernels.position_add import kernel
+    from gait_kernels.temporal.position_add import kernel
 
     frames, table, numbers, _ = make_arguments("position_add", Shape())
     with pytest.raises(Exception, match="out of bounds"):

@@ -10,10 +10,10 @@ import torch
 
 from bench.launches import intercepting
 from gait_kernels import Conv
-from gait_kernels.batch_norm.op import normalization
-from gait_kernels.decomposition.windows import trend_windows
-from gait_kernels.maps import to_maps, to_pixels
-from gait_kernels.stem.op import operands
+from gait_kernels.backbone.batch_norm.op import normalization
+from gait_kernels.backbone.maps import to_maps, to_pixels
+from gait_kernels.backbone.stem.op import operands
+from gait_kernels.temporal.decomposition.windows import trend_windows
 from tests.kernels.cases import (
     OPERATIONS,
     Norm,
@@ -100,8 +100,8 @@ def test_the_last_of_many_maps(interpreter, name, frames):
     with torch.no_grad():
         assert torch.equal(fused(large_maps, *others)[-1], fused(maps, *others)[0])
 
-    from gait_kernels.horizontal_pool import kernel as horizontal_pool
-    from gait_kernels.norm_activation import kernel as norm_activation
+    from gait_kernels.backbone.horizontal_pool import kernel as horizontal_pool
+    from gait_kernels.backbone.norm_activation import kernel as norm_activation
 
     # The kernels are called one by one, since sums over memory that was never written are not finite.
     coefficients = normalization(maps, Norm(*others[:2], training=False)).coefficients
@@ -117,8 +117,8 @@ def test_the_last_of_many_maps(interpreter, name, frames):
 
 
 def test_sums_over_maps_reach_past_int32(interpreter):
-    from gait_kernels.batch_norm import kernel as batch_norm
-    from gait_kernels.norm_activation import kernel as norm_activation
+    from gait_kernels.backbone.batch_norm import kernel as batch_norm
+    from gait_kernels.backbone.norm_activation import kernel as norm_activation
 
     small = torch.randn(1, 64, 64, 64, device=needs_room(interpreter)).half()
     large, coefficients = at_the_end(small, 0, 2**13 + 1), torch.rand(6, 64, device=small.device)
@@ -138,7 +138,7 @@ def test_sums_over_maps_reach_past_int32(interpreter):
 
 @needs_products
 def test_the_stem_reaches_past_int32(interpreter):
-    from gait_kernels.stem import kernel
+    from gait_kernels.backbone.stem import kernel
 
     device = needs_room(interpreter)
     first = Conv(torch.randn(16, 4, 3, 3, device=device), stride=(1, 2), padding=1)
@@ -159,7 +159,7 @@ def test_the_stem_reaches_past_int32(interpreter):
 
 
 def test_the_maximum_over_time_reaches_past_int32(interpreter):
-    from gait_kernels.time_pool import kernel
+    from gait_kernels.backbone.time_pool import kernel
 
     small = torch.randn(1, 64, 8, 4, 64, device=needs_room(interpreter)).half()
     norms = (torch.rand(6, 64, device=small.device),)
@@ -176,7 +176,7 @@ def test_the_maximum_over_time_reaches_past_int32(interpreter):
 
 @needs_products
 def test_both_streams_reach_past_int32(interpreter):
-    from gait_kernels.two_streams import kernel
+    from gait_kernels.temporal.two_streams import kernel
 
     shape, clips = Shape(1, 1, 32, 512, rows=8), 2**18 + 1  # frames and queries both pass 2^31 elements
     frames, table, numbers, queries, *_ = make_arguments(

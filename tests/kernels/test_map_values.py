@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from gait_kernels import norm_activate, pool_bands, without_triton
-from gait_kernels.convolution import Conv
-from gait_kernels.folded import fold_layer
-from gait_kernels.horizontal_pool import reference
-from gait_kernels.stem import algebra
-from gait_kernels.winograd import Winograd
+from gait_kernels.backbone.convolution import Conv
+from gait_kernels.backbone.horizontal_pool import reference
+from gait_kernels.backbone.stem import algebra
+from gait_kernels.cpu.folded import fold_layer
+from gait_kernels.cpu.winograd import Winograd
 from tests.helpers import relative_error
 from tests.kernels.cases import (
     FLOORS,

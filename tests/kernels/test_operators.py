@@ -26,8 +26,8 @@ from gait_kernels import (
     uses_triton,
     without_triton,
 )
-from gait_kernels.decomposition.windows import trend_windows
 from gait_kernels.launch import dot_precision
+from gait_kernels.temporal.decomposition.windows import trend_windows
 from tests.kernels.cases import (
     OPERATIONS,
     SEPARATE,

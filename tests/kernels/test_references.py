@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gait_kernels.cross_attention.reference import cross_attend
-from gait_kernels.decomposition.reference import decompose
-from gait_kernels.decomposition.windows import trend_windows
-from gait_kernels.position_add.reference import add_position
+from gait_kernels.temporal.cross_attention.reference import cross_attend
+from gait_kernels.temporal.decomposition.reference import decompose
+from gait_kernels.temporal.decomposition.windows import trend_windows
+from gait_kernels.temporal.position_add.reference import add_position
 
 
 def test_position_add_gathers_by_frame_number():
@@ -71,7 +71,7 @@ def test_a_long_clip_s_running_sums_give_the_matrix_s_trend(monkeypatch):
     frames, numbers = torch.randn(2, 2, 600, 3) + 100, torch.randint(3, (2, 600)).cumsum(1)
     lengths = torch.tensor([600, 70])
     got = decompose(frames, numbers, 30, lengths)
-    monkeypatch.setattr("gait_kernels.decomposition.reference.MAX_MATRIX_STEPS", 600)
+    monkeypatch.setattr("gait_kernels.temporal.decomposition.reference.MAX_MATRIX_STEPS", 600)
     expected = [part.float() for part in decompose(frames.double(), numbers, 30, lengths)]
     torch.testing.assert_close(got, expected)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gait_kernels import open_streams, without_triton
-from gait_kernels.two_streams import reference
+from gait_kernels.temporal.two_streams import reference
 from tests.helpers import relative_error
 from tests.kernels.cases import (
     OPERATIONS,

@@ -10,7 +10,7 @@ from gaitformer.config.files import dump_config
 from gaitformer.models import chunks
 from gaitformer.models.backbones import gaitgl
 from gaitformer.models.complexity import count_model
-from gaitformer.runs import build_model
+from gaitformer.runs.run import build_model
 from tests.helpers import break_kernel, gaitformer, relative_error
 from tests.variants import VARIANTS, variant_config
 
@@ -147,7 +147,7 @@ def test_a_training_model_traces_as_one_graph(name):
 
 
 def test_the_complexity_table(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("gaitformer.evaluation.complexity.ROUNDS", 1)
+    monkeypatch.setattr("gaitformer.reports.complexity.ROUNDS", 1)
     for name in ("full", "gaitgl"):
         (tmp_path / name).write_text(dump_config(variant_config(name)))
     assert (

@@ -8,7 +8,7 @@ import torch
 
 from gait_kernels.maximum import maximum
 from gaitformer import build_model, fuse
-from gaitformer.devices import autocast, pick_device
+from gaitformer.runtime.devices import autocast, pick_device
 from tests.helpers import relative_error
 from tests.variants import VARIANTS, variant_config
 

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gaitformer.data.sampling import Sampling, build_sampler
-from gaitformer.data.sequence import Label, Sequence
+from gaitformer.data.sampling import Sampling
+from gaitformer.masks.sequence import Label, Sequence
 from gaitformer.models.heads import NeckHead, UnitHead
 from gaitformer.models.pairs import partner_indices
-from gaitformer.runs import build_model
+from gaitformer.runs.run import build_model
 from gaitformer.training.batches import draw_batch
+from gaitformer.training.samplers import build_sampler
 from tests.variants import variant_config
 
 CPU = torch.device("cpu")

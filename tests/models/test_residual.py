@@ -9,7 +9,7 @@ from gaitformer.config.files import load_config
 from gaitformer.fusion.transform import fold, fuse
 from gaitformer.models.complexity import count_model
 from gaitformer.models.layers import frame_conv
-from gaitformer.runs import build_model
+from gaitformer.runs.run import build_model
 from tests.helpers import relative_error
 from tests.variants import variant_config
 

@@ -11,7 +11,7 @@ from gaitformer.errors import InputError
 from gaitformer.models.backbones.gaitgl import GlobalLocalEncoder
 from gaitformer.models.backbones.local3d import BODY_PARTS
 from gaitformer.models.complexity import count_model
-from gaitformer.runs import build_model
+from gaitformer.runs.run import build_model
 from gaitformer.training.losses import Objective, triplet_loss
 from tests.helpers import relative_error
 from tests.models.test_baselines import assert_embeds_as, clip, convolve, model_of, strips

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gait_kernels.two_streams.reference import pool_time
+from gait_kernels.temporal.two_streams.reference import pool_time
 from gaitformer import TPA
 from gaitformer.models.temporal.positions import fourier_bases, sinusoid
 from gaitformer.models.temporal.tam import TAMBlock
@@ -129,7 +129,7 @@ def test_importing_it_brings_no_data_command_line_or_plotting_library():
     packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
     assert packages <= {"gaitformer", "gait_kernels", "torch", "nvtx", "sympy", "mpmath"}
     assert not any(
-        name.startswith(("gaitformer.data", "gaitformer.cli", "gaitformer.plots")) for name in added
+        name.startswith(("gaitformer.data", "gaitformer.cli", "gaitformer.reports.plots")) for name in added
     )
 
 

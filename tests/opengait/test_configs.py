@@ -125,6 +125,11 @@ def test_gaitbase_s_file_gives_our_preset(tmp_path, encoding):
             {"data_cfg.dataset_name": "SUSTech1K", "data_cfg.data_in_use": [False] * 6 + [True]},
             {"split.partition": ""},
         ),
+        (
+            "gaitset",
+            {"data_cfg.dataset_name": "CCGR", "data_cfg.data_in_use": "sil"},
+            {"split.partition": ""},
+        ),
         ("gaitset", {"data_cfg.dataset_partition": "lost.json"}, {"split.partition": "lost.json"}),
     ],
 )

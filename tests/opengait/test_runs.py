@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from gaitformer import evaluate, load, train
 from gaitformer.data.description import dataset_named
-from gaitformer.data.sequence import Label
 from gaitformer.errors import InputError
 from gaitformer.evaluation.distances import part_distances
-from gaitformer.runs import weights_digest
+from gaitformer.masks.sequence import Label
+from gaitformer.runs.run import weights_digest
 from tests import datasets
 from tests.helpers import gaitformer, relative_error
 from tests.opengait.files import config_of, imported

@@ -147,3 +147,11 @@ def test_an_existing_run_is_kept(tmp_path, capsys):
     assert gaitformer("import", *arguments) == 1
     assert "already holds a run" in capsys.readouterr().err
     assert (run.folder / "model.safetensors").read_bytes() == before
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (pointer := tmp_path / "a.pt").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+    )
+    with pytest.raises(InputError, match="git lfs pull"):
+        import_opengait(pointer, config=write_config(tmp_path, config_of("gaitset")), out=tmp_path / "run")

@@ -5,12 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gaitformer import plot, runs
-from gaitformer.data.walkers import synthetic_walk
+from gaitformer import plot
 from gaitformer.models.temporal.positions import AFPE
 from gaitformer.models.temporal.tam import CrossAttention
-from gaitformer.plots import model as plots
-from gaitformer.runs import build_model
+from gaitformer.reports.plots import model as plots
+from gaitformer.runs import run as runs
+from gaitformer.runs.run import build_model
+from gaitformer.simulation.walkers import synthetic_walk
 from tests.helpers import gaitformer
 from tests.variants import variant_config
 
@@ -160,7 +161,7 @@ def test_the_grid_has_probes_in_rows(tmp_path, capsys):
 
 
 def test_a_missing_extra_is_named(tiny_run, tmp_path, monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "gaitformer.plots.figures", raising=False)
+    monkeypatch.delitem(sys.modules, "gaitformer.reports.plots.figures", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert gaitformer("plot", "afpe", tiny_run, "--out", tmp_path / "a.png") == 1
     assert 'needs matplotlib: in a clone of the project, run pip install ".[plot]"' in capsys.readouterr().err

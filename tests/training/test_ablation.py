@@ -9,7 +9,7 @@ import pytest
 
 from gaitformer.config.files import dump_config, load_config
 from gaitformer.errors import InputError
-from gaitformer.runs import build_model, load_run
+from gaitformer.runs.run import build_model, load_run
 from gaitformer.training.ablation_grids import grid_names, read_grid
 from tests.helpers import gaitformer, run_cells_here, tiny_config
 from tests.processes import start_python

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gaitformer import distributed
 from gaitformer.config.files import dump_config
 from gaitformer.errors import InputError
-from gaitformer.runs import load_run
+from gaitformer.runs.run import load_run
+from gaitformer.runtime import distributed
 from tests.helpers import gaitformer, relative_error, tiny_config
 from tests.processes import run_python
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map
 
 import gait_kernels
 from gaitformer import fuse
-from gaitformer.devices import DTYPES
 from gaitformer.errors import Disagreement
 from gaitformer.fusion.agreement import check_paths_agree
+from gaitformer.runtime.devices import DTYPES
 from gaitformer.training.loop import Job, run_job
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
@@ -55,7 +55,7 @@ def train_fused(monkeypatch, tmp_path, capsys, interpreter, triton_device):
         settings = TINY_SETTINGS | {"steps": steps, "precision": "fp32"} | settings
         options = [f"--{name.replace('__', '.')}={value}" for name, value in settings.items()]
         monkeypatch.setattr(Stepper, "gradients", compared)
-        monkeypatch.setattr("gaitformer.fusion.graphs.has_graphs", lambda _: False)
+        monkeypatch.setattr("gaitformer.runtime.graphs.has_graphs", lambda _: False)
         assert (
             gaitformer("train", "--config=demo", "--data", data, "--out", tmp_path, "--fused", *options) == 0
         )
@@ -123,7 +123,7 @@ def test_a_preset_on_casia_b(preset, casia_b, triton_device, monkeypatch, tmp_pa
     if on_gpu and (torch.cuda.mem_get_info()[1] < 60 * 2**30 or not torch.cuda.is_bf16_supported(False)):
         pytest.skip("needs bf16, and 60 GiB for the plain model in fp32")
     monkeypatch.setattr(Stepper, "gradients", compared)
-    monkeypatch.setattr("gaitformer.fusion.graphs.has_graphs", lambda _: False)
+    monkeypatch.setattr("gaitformer.runtime.graphs.has_graphs", lambda _: False)
     options = ["--steps=10"] if on_gpu else [*SHRINK, "--model.stem_stride=1", "--steps=3"]
     assert (
         gaitformer("train", "--config", preset, "--data", casia_b, "--out", tmp_path, "--fused", *options)

@@ -5,14 +5,14 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gaitformer.config.schema import Config, OptimizerConfig
-from gaitformer.data.sampling import build_sampler
-from gaitformer.devices import DTYPES, pick_device
 from gaitformer.errors import TrainingError
-from gaitformer.runs import load_run
+from gaitformer.runs.run import load_run
+from gaitformer.runtime.devices import DTYPES, pick_device
 from gaitformer.training import batches
 from gaitformer.training.checkpoint import read_header
 from gaitformer.training.loop import Job, run_job
 from gaitformer.training.monitor import Monitor
+from gaitformer.training.samplers import build_sampler
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper, build_optimizer, learning_rate
 from tests.helpers import read_subjects, tiny_config

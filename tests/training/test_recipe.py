@@ -1,4 +1,4 @@
-"""casiab-small's recipe: balanced batches, Muon, its precision, and runs with its former recipe."""
+"""casiab-small's recipe: balanced batches, Muon, and its precision."""
 
 import signal
 from collections import Counter
@@ -10,18 +10,18 @@ import pytest
 import torch
 from torch import nn
 
-from gaitformer import ablate, train
+from gaitformer import train
 from gaitformer.config.files import load_config
 from gaitformer.config.schema import BatchConfig
-from gaitformer.data.sampling import BalancedSampler
-from gaitformer.data.sequence import Label, Sequence
-from gaitformer.devices import pick_precision
 from gaitformer.errors import InputError, Stopped
-from gaitformer.runs import build_model
+from gaitformer.masks.sequence import Label, Sequence
+from gaitformer.runs.run import build_model
+from gaitformer.runtime.devices import pick_precision
 from gaitformer.training.ablation_grids import grid_names, read_grid
 from gaitformer.training.loop import Job, run_job
 from gaitformer.training.optimizers import Muon, adamw, hidden_weights, orthogonalise
-from tests.helpers import TINY_SETTINGS, read_subjects, relative_error, run_cells_here
+from gaitformer.training.samplers import BalancedSampler
+from tests.helpers import TINY_SETTINGS, read_subjects, relative_error
 from tests.variants import variant_config
 
 CPU = torch.device("cpu")
@@ -128,29 +128,17 @@ def test_a_resumed_run_ends_bit_identical(walkers, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp32")])
 def test_only_fastest_takes_a_processor_s_bf16(monkeypatch, native, expected):
-    monkeypatch.setattr("gaitformer.devices.cpu_has_bf16", lambda: native)
+    monkeypatch.setattr("gaitformer.runtime.devices.cpu_has_bf16", lambda: native)
     assert [pick_precision(name, CPU) for name in ("fastest", "auto")] == [expected, "fp32"]
 
 
-@pytest.mark.parametrize("preset", ["casiab-small-paper", "casiab-small"])
-@pytest.mark.parametrize("in_file", [False, True])
-def test_a_run_resumes_with_the_recipe_that_it_began_with(preset, in_file, walkers, tmp_path):
-    (file := tmp_path / "mine.yaml").write_text("base: casiab-small")
-    options = {"data": walkers, "out": tmp_path / "run", "resume": True, **SMALL}
-    before = train(preset, steps=1, **options).config
-    after = train(file if in_file else "casiab-small", steps=2, **options)
+def test_a_run_resumes_with_its_own_recipe_whatever_its_preset_has_become(walkers, tmp_path):
+    options = {"data": walkers, "out": tmp_path / "run", "resume": True}
+    before = train("casiab-small-paper", steps=1, **options, **SMALL).config
+    with pytest.raises(InputError, match="leave out --config to resume as it was"):
+        train("casiab-small", steps=2, **options, **SMALL)
+    after = train(steps=2, **options)
     assert (after.step, after.config.model, after.config.optimizer) == (2, before.model, before.optimizer)
-    with pytest.raises(InputError, match="seed 0, not 1"):
-        train("casiab-small", steps=2, seed=1, **options)
-
-
-def test_an_ablation_keeps_the_recipe_that_it_began_with(walkers, tmp_path, monkeypatch):
-    monkeypatch.setattr("gaitformer.training.ablation.run_cells", run_cells_here)
-    (grid := tmp_path / "grid.yaml").write_text("full: {}")
-    options = {"data": walkers, "out": tmp_path / "out", "steps": 1, **SMALL}
-    ablate(grid, "casiab-small-paper", seeds=[0], **options)
-    ablate(grid, "casiab-small", seeds=[0, 1], **options)
-    assert load_config(tmp_path / "out/full/seed-1/config.yaml").optimizer.algorithm == "adamw"
 
 
 @pytest.mark.parametrize(

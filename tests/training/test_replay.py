@@ -12,11 +12,11 @@ from torch import nn
 
 from gaitformer.config.model import ModelConfig
 from gaitformer.config.schema import BatchConfig, Config, OptimizerConfig
-from gaitformer.devices import pick_device, repeatable
 from gaitformer.errors import CannotCapture
-from gaitformer.fusion.graphs import capture, record
 from gaitformer.fusion.transform import fuse
 from gaitformer.models.model import GaitModel
+from gaitformer.runtime.devices import pick_device, repeatable
+from gaitformer.runtime.graphs import capture, record
 from gaitformer.training.replay import Replayer
 from gaitformer.training.step import Batch, Stepper
 from tests.graphs import allow_graphs
@@ -122,7 +122,7 @@ def test_no_earlier_autograd_graph_is_alive_when_a_step_is_recorded(graphs, monk
         alive.append(weakref.ref(cycle[0]))
 
     monkeypatch.setattr(
-        "gaitformer.fusion.graphs.capture", lambda *x: alive.append(alive[0]()) or recording(*x)
+        "gaitformer.runtime.graphs.capture", lambda *x: alive.append(alive[0]()) or recording(*x)
     )
     gc.disable()
     try:
@@ -132,7 +132,7 @@ def test_no_earlier_autograd_graph_is_alive_when_a_step_is_recorded(graphs, monk
 
 
 def test_a_private_name_that_pytorch_has_dropped_costs_only_the_graph(monkeypatch):
-    monkeypatch.setattr("gaitformer.fusion.graphs.record", lambda *_: torch._C._no_such_function())
+    monkeypatch.setattr("gaitformer.runtime.graphs.record", lambda *_: torch._C._no_such_function())
     with pytest.raises(CannotCapture, match="_no_such_function"):
         capture(lambda: None, torch.device("cpu"))
 
@@ -240,7 +240,7 @@ def test_a_recording_that_breaks_off_leaves_the_run_unharmed(graphs, monkeypatch
             work()
         raise RuntimeError("CUDA out of memory.\nTry less.")
 
-    monkeypatch.setattr("gaitformer.fusion.graphs.record", break_off)
+    monkeypatch.setattr("gaitformer.runtime.graphs.record", break_off)
     said, _ = assert_trains_as_ordinary_steps_do()
     assert said == [
         "Steps are not replayed as a CUDA graph, since recording it failed (CUDA out of memory.)."

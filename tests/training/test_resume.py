@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gaitformer.config.files import dump_config
-from gaitformer.outputs import lock_folder
-from gaitformer.runs import load_run
+from gaitformer.runs.run import load_run
+from gaitformer.runtime.outputs import lock_folder
 from gaitformer.training.checkpoint import read_header
 from gaitformer.training.data import Validation
 from gaitformer.training.step import Stepper

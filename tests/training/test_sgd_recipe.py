@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from gaitformer.config.files import load_config
-from gaitformer.data.sampling import Sampling, build_sampler
-from gaitformer.data.sequence import Label, Sequence
+from gaitformer.data.sampling import Sampling
 from gaitformer.errors import InputError
+from gaitformer.masks.sequence import Label, Sequence
+from gaitformer.training.samplers import build_sampler
 from gaitformer.training.step import build_optimizer, learning_rate
 from tests.helpers import SHRINK, gaitformer
 

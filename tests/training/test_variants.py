@@ -9,13 +9,13 @@ import torch.nn.functional as F
 
 from gaitformer import train
 from gaitformer.config.files import preset_names
-from gaitformer.data.sampling import build_sampler
 from gaitformer.errors import Disagreement
 from gaitformer.fusion.agreement import check_paths_agree
-from gaitformer.runs import load_run
+from gaitformer.runs.run import load_run
 from gaitformer.training.batches import draw_batch
 from gaitformer.training.loop import Job, run_job
 from gaitformer.training.losses import CrossEntropy
+from gaitformer.training.samplers import build_sampler
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
 from tests.helpers import SHRINK, break_kernel, gaitformer, read_subjects, relative_error

@@ -14,12 +14,13 @@ import torch
 from safetensors.torch import save_file
 
 from gait_kernels import without_triton
-from gait_kernels.stem import algebra as stem
-from gaitformer import distributed, evaluate
-from gaitformer.data.sampling import build_sampler
+from gait_kernels.backbone.stem import algebra as stem
+from gaitformer import evaluate
 from gaitformer.errors import GaitFormerError
+from gaitformer.runtime import distributed
 from gaitformer.training.batches import draw_batch
 from gaitformer.training.loop import Job, run_job
+from gaitformer.training.samplers import build_sampler
 from gaitformer.training.starting import initial_model
 from gaitformer.training.step import Stepper
 from tests.helpers import read_subjects, tiny_config

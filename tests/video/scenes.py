@@ -6,8 +6,8 @@ from functools import cache
 import cv2
 import numpy as np
 
-from gaitformer.data import walkers
-from gaitformer.video.rendering import DARK_CLOTHES, draw_scene, draw_walker, write_video
+from gaitformer.simulation import walkers
+from gaitformer.simulation.rendering import DARK_CLOTHES, draw_scene, draw_walker, write_video
 
 SIZE = 120, 200
 CYCLE = 1.2  # seconds

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gaitformer
+from gaitformer.data.footage import SeveralPeople
 from gaitformer.data.store import Store
-from gaitformer.video.inputs import SeveralPeople
 from tests.helpers import gaitformer as command
 
 
@@ -85,3 +85,38 @@ def test_prepare_takes_videos_and_asks_about_a_crowded_one(videos, tmp_path):
         ("bo", "bo/bo/walk-0001"),
     ]
     assert "truncated or corrupt,bo/cut" in (store / "dropped.csv").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*also in the gallery")
+def test_the_embeddings_file_of_a_video_gives_the_video_s_answers(tiny_run, videos, masks, tmp_path):
+    model, gallery = gaitformer.load(tiny_run), [masks / "ann/walk-0001", masks / "bo/walk-0001"]
+    saved, _ = model.embed_labelled(videos / "ann.mp4", out=tmp_path / "e.npz")
+    for mirror in (None, True, False):
+        direct, stored = (
+            model.identify(x, gallery, mirror=mirror) for x in (videos / "ann.mp4", tmp_path / "e.npz")
+        )
+        assert stored == direct and direct.answers[1].mirrored == (mirror is not False)
+    with pytest.warns(
+        UserWarning, match="cannot be tried walking the other way"
+    ):  # as release 0.4.0 wrote it
+        model.identify(saved._replace(mirrored=None, times=None), gallery)
+
+
+def test_a_folder_of_segment_is_treated_as_its_video(tiny_run, masks, tmp_path, capsys):
+    for person, video in (("ann", "ann"), ("bo", "bo")):
+        shutil.copytree(masks / video, tmp_path / f"people/{person}/IMG_7")
+    store = Store(gaitformer.prepare(tmp_path / "people", tmp_path / "store"))
+    assert [(x.subject, x.view) for x in store.labels] == [("ann", ""), ("ann", ""), ("bo", "")]
+
+    shutil.copytree(masks / "two", tmp_path / "people/bo/IMG_8")
+    for line in (["train", "--config", "own-data", "--out", tmp_path / "run"], ["eval", tiny_run]):
+        assert command(*line, "--data", tmp_path / "people") == 1
+        assert "IMG_8 shows several people" in capsys.readouterr().err
+
+
+def test_one_walk_of_several_people_is_not_enrolled_without_a_question(tiny_run, masks, tmp_path):
+    folder = shutil.copytree(masks / "bo", tmp_path / "bo")
+    record = json.loads((folder / "walks.json").read_text()) | {"several_people": "two are in view at once"}
+    (folder / "walks.json").write_text(json.dumps(record))
+    with pytest.raises(SeveralPeople):
+        gaitformer.enroll(tiny_run, folder, gallery=tmp_path / "g.npz", subject="Bo")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import gaitformer
-from gaitformer.data.videos import is_footage
 from gaitformer.errors import InputError
-from gaitformer.video.rendering import write_video
+from gaitformer.masks.videos import is_footage
+from gaitformer.simulation.rendering import write_video
 from gaitformer.video.segmenters import subtract_background
 from tests.helpers import gaitformer as command
 from tests.video.scenes import Actor, film, leftwards, overlaps, pictures

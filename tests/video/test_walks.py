@@ -10,8 +10,8 @@ import pytest
 
 import gaitformer
 from gaitformer.errors import InputError
-from gaitformer.inspection.walks import cycle_length
-from gaitformer.video.rendering import draw_scene, draw_walker
+from gaitformer.reports.inspection.walks import cycle_length
+from gaitformer.simulation.rendering import draw_scene, draw_walker
 from gaitformer.video.segment import read_record
 from tests.video.scenes import OTHER_CLOTHES, SIZE, Actor, film, leftwards, overlaps, pictures, rightwards
 

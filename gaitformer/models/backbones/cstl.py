@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.maps import SLOPE
 from gait_kernels.clips import fill_padding
-from gait_kernels.maps import SLOPE
 from gaitformer.errors import InputError
 from gaitformer.models.heads import Head
 from gaitformer.models.layers import Widths, as_maps, check_stages, frame_conv

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gait_kernels.clips import fill_padding
 from gaitformer.models.backbones.gaitbase import Block, ResidualEncoder
 from gaitformer.models.layers import as_maps, clip_conv

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gaitformer.errors import InputError
 from gaitformer.models.heads import NeckHead
 from gaitformer.models.layers import Widths, as_maps, check_stages, frame_conv

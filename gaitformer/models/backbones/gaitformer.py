@@ -5,8 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from gait_kernels.batch_norm.reference import BatchNorm
-from gait_kernels.maps import SLOPE
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.maps import SLOPE
 from gaitformer.config.limits import require
 from gaitformer.models.layers import PAPER_STAGES, Widths, as_maps, check_stages
 from gaitformer.models.pairs import with_partners

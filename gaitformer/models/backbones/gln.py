@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gait_kernels.batch_norm.reference import BatchNorm
+from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gaitformer.config.limits import require
 from gaitformer.models.backbones.gaitset import SetEncoder
 from gaitformer.models.heads import Head

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gait_kernels.maps import SLOPE
+from gait_kernels.backbone.maps import SLOPE
 from gaitformer.errors import InputError
 from gaitformer.models.backbones.gaitgl import GlobalLocalEncoder
 from gaitformer.models.layers import Steps, mean_over_time

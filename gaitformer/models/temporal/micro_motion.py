@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gait_kernels.backbone.maps import SLOPE
 from gait_kernels.clips import fill_padding
-from gait_kernels.maps import SLOPE
 from gaitformer.models.layers import max_over_time
 from gaitformer.registry import register
 

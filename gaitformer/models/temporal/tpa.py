@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from gait_kernels.clips import check_clips, check_lengths
-from gait_kernels.decomposition.reference import decompose
-from gait_kernels.position_add.reference import add_position
-from gait_kernels.two_streams.reference import pool_time
+from gait_kernels.temporal.decomposition.reference import decompose
+from gait_kernels.temporal.position_add.reference import add_position
+from gait_kernels.temporal.two_streams.reference import pool_time
 from gaitformer.models.layers import compute_dtype
 from gaitformer.models.temporal.positions import AFPE, sinusoid
 from gaitformer.models.temporal.tam import Stream, TAMBlock

@@ -1,7 +1,0 @@
-"""How many CPU cores this process may use, which under a scheduler is fewer than the machine has."""
-
-import os
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""One walk's pixels: decoding, binarising, clean-up and alignment."""

@@ -1,0 +1,1 @@
+"""Plots, the inspection page, and tables that compare results or models."""

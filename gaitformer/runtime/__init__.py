@@ -1,0 +1,1 @@
+"""Devices, processes, the console, safe files, profiling and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Simulated people, as silhouettes and as footage."""

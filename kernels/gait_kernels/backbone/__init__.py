@@ -1,0 +1,1 @@
+"""Operations on feature maps: the stem, norms, shortcuts and pools."""
