@@ -12,8 +12,9 @@ READY := $(VENV)/.installed
 demo: $(READY)
 	$(BIN)/gaitformer demo
 
+# Up to four processes, with one thread each. Each takes whole files, which share their fixtures.
 test: $(READY)
-	$(BIN)/pytest tests/
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """The benchmark's results: as JSON, as Markdown tables and as a plot.
 
-`python -m bench.report [DIR...]` rewrites the figures in docs/benchmarks.md from bench/results/. Each DIR is
-a folder that bench/gpu.py wrote. Together they become bench/results/gpu.json, where a later folder's results
+`python -m bench.report [DIR...]` rewrites the tables in bench/results/README.md from the JSON files beside it.
+Each DIR is a folder that bench/gpu.py wrote. Together they become gpu.json, where a later folder's results
 replace an earlier one's, and their tuned launch settings become the kernels' own.
 """
 
@@ -23,7 +23,7 @@ FORMAT_VERSION = 2
 RECORD = Kind("a record of the benchmark", json_with("machine"))
 TUNED = Kind("a file of launch settings", json_with("targets"))
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+PAGE = RESULTS / "README.md"
 _LEAST_GAIN = 0.03  # of a launch setting over the shipped one; less would be noise
 
 # A row's keys are its table's headings. One that starts with "_" is in the JSON only. None is "not measured".
@@ -233,9 +233,7 @@ def fill(page: str) -> str:
         source, names, text = match[1], match[2].split(", "), "Not measured."
         if (path := RESULTS / f"{source}.json").exists():
             text = format_tables(read_record(path), names) or text
-            text += (
-                f"\n\n![Speed-ups, stages and scaling](benchmarks-{source}.png)" if "plot" in names else ""
-            )
+            text += f"\n\n![Speed-ups, stages and scaling]({source}.png)" if "plot" in names else ""
         return f"<!-- {source}: {match[2]} -->\n{text}\n<!-- end -->"
 
     return re.sub(r"<!-- ([\w-]+): (.+?) -->\n.*?<!-- end -->", stretch, page, flags=re.DOTALL)
@@ -261,7 +259,7 @@ def publish(folders: list[Path]) -> None:
         _write_json(settings.SHIPPED, TUNED, json.loads(tuned.read_bytes()))
     PAGE.write_text(fill(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     for path in filter(Path.exists, (RESULTS / "cpu.json", RESULTS / "gpu.json")):
-        plot(read_record(path), PAGE.with_name(f"benchmarks-{path.stem}.png"))
+        plot(read_record(path), path.with_suffix(".png"))
 
 
 if __name__ == "__main__":

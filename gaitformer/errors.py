@@ -88,7 +88,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def check_exists(*paths: Path | None) -> None:
-    """Commands call this before they import torch, which takes seconds. None is an unused option."""
+    """Raise InputError for a path that does not exist. None is skipped."""
     for path in paths:
         if path and not path.exists():
             raise InputError(f"{path} does not exist")

@@ -103,7 +103,7 @@ def _import_all(home: str) -> None:
 
 
 def names(kind: str) -> list[str]:
-    """In the order in which they were registered."""
+    """Return the names of all parts of a kind, in the order in which they were registered."""
     return list(_registered(kind))
 
 
@@ -157,7 +157,7 @@ def arguments(thing: Any) -> dict[str, inspect.Parameter]:
 
 
 def documented(thing: Any) -> dict[str, str]:
-    """What the `Args:` of its docstring, and of its base classes', say of each argument."""
+    """Return each argument's help, from the `Args:` of the docstrings of a class and its bases."""
     docs = "\n".join(x.__doc__ or "" for x in reversed(getattr(thing, "__mro__", [thing])))
     return dict(re.findall(r"^ +(\w+): (.+)$", docs, re.MULTILINE))
 

@@ -48,7 +48,7 @@ def build_parser() -> Parser:
 
 
 def _skip_the_last_collection() -> None:
-    """At exit, searching torch's objects for cycles would take a quarter of a short command."""
+    """Skip the garbage collection at exit, which would take a quarter of a short command."""
     if not (plugins or "triton" in sys.modules):  # a plugin may have open files, and triton reports leaks
         gc.freeze()
 

@@ -16,7 +16,7 @@ _SETTINGS = "Any setting of the config is an option too, such as --steps 500 or 
 
 
 class Parser(ArgumentParser):
-    """With `takes_settings`, any option with a dot in its name is a setting: a plugin's are not known yet."""
+    """Parses a command's options. With `takes_settings`, any option with a dot in its name is a setting."""
 
     takes_settings = False
     takes_dotted: tuple[str, ...] = ()  # without that, only the options that start like one of these are
@@ -35,7 +35,7 @@ class Parser(ArgumentParser):
         return f"{super().format_help()}\n{_SETTINGS}\n{own}"
 
     def error(self, message: str) -> NoReturn:
-        """One line, without the usage text."""
+        """Exit with a one-line message, without the usage text."""
         self.exit(2, f"{self.prog}: error: {printable(message)}\n")
 
 
@@ -165,7 +165,7 @@ def add_partition(parser: ArgumentParser) -> None:
 
 
 def add_scoring(parser: ArgumentParser) -> None:
-    """The options that `eval` and `score` share."""
+    """Add the options that `eval` and `score` share."""
     add_partition(parser)
     parser.add_argument("--subjects", type=ranges, metavar="RANGES", help="test on these, such as 075-100")
     add_other_people(parser, "the model")

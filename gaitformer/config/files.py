@@ -86,7 +86,7 @@ def dump_config(config: Config) -> str:
 
 
 def parse_config(text: str, path: Path) -> Config:
-    """What `dump_config` gave, as kept in the file at `path`."""
+    """Read a config from the text that `dump_config` gave. `path` is for messages."""
     return resolve(Layer(dotted_settings(_load(text, path), path)))
 
 
@@ -106,7 +106,7 @@ def read_settings_file(path: Path) -> bytes:
 
 
 def read_yaml(path: Path) -> Any:
-    """Mappings, lists and text."""
+    """Read a YAML file as nested dicts and lists, with every value as text."""
     return _load(read_settings_file(path), path)
 
 
@@ -118,7 +118,7 @@ def _load(text: bytes | str, path: Path) -> Any:
 
 
 def dotted_settings(content: Any, path: Path = Path("settings")) -> dict[str, Any]:
-    """A mapping from the file at `path`, under dotted names."""
+    """Flatten nested settings into dotted names. A partition file is relative to the file at `path`."""
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold settings as `name: value`")
     settings = _flatten(content)

@@ -7,7 +7,7 @@ from gaitformer.errors import InputError
 
 
 def require(section: Any, prefix: str, names: str, low: float, high: float = math.inf) -> None:
-    """`section` is an object or a dict that has the settings `names`, which are separated by spaces."""
+    """Raise InputError unless each of `names` (separated by spaces) in `section` is within the limits."""
     for name in names.split():
         value = section[name] if isinstance(section, dict) else getattr(section, name)
         if not (low <= value <= high and math.isfinite(value)):

@@ -78,7 +78,7 @@ class LossConfig(Section):
 
     @property
     def weights(self) -> dict[str, float]:
-        """Of each slot's loss."""
+        """The weight of each loss, by its slot."""
         return {"triplet": self.triplet_weight, "classifier": self.arcface_weight} | self.added
 
     def choose(self) -> dict[str, Part]:

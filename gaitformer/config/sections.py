@@ -8,7 +8,7 @@ from gaitformer.registry import REQUIRED, Part
 
 
 def choice(kind: str, default: str) -> Any:
-    """A setting whose value is the name of a registered part."""
+    """Declare a setting whose value is the name of a registered part of this kind."""
     return field(default=default, metadata={"kind": kind})
 
 
@@ -58,6 +58,6 @@ class Section:
 
 
 def spellings(slot: str, part: str, argument: str) -> set[str]:
-    """Such as classifier.margin, arcface.margin, arcface_margin and margin."""
+    """Return a setting's names, such as classifier.margin, arcface.margin, arcface_margin and margin."""
     names = f"{slot}.{argument}", f"{part}.{argument}", f"{part}_{argument}", argument
     return {name.replace("-", "_") for name in names}

@@ -181,7 +181,7 @@ def _part_values(name: str, section: Section, given: list[_Given]) -> dict[str, 
 
 
 def _refuse_if_essential(given: _Given, section: Section) -> None:
-    """A size may wait for its part, as in a sweep over several. A setting that asks for a feature may not."""
+    """Refuse a setting that switches on a feature which the chosen part lacks. An unused size may stay."""
     for (name, slot), parts in known_parts().items():
         able = [
             x for x in parts if name == given.section and given.argument in getattr(x.thing, "essential", ())
@@ -219,7 +219,7 @@ def _expected(setting: Setting) -> str:
 
 
 def _decimal(value: Any) -> Any:
-    """010 is ten. Releases of jsonargparse differ on whole numbers with leading zeros."""
+    """Strip leading zeros, so that 010 is ten in every release of jsonargparse."""
     if isinstance(value, list | tuple):
         return list(map(_decimal, value))
     return (value.lstrip("0") or "0") if isinstance(value, str) and value.isdecimal() else value
@@ -259,7 +259,7 @@ def flatten_config(config: Config) -> dict[str, Any]:
 
 
 def unused_settings(config: Config) -> dict[str, Any]:
-    """Those that the user gave for parts that the config does not choose."""
+    """Return the settings that the user gave for parts that the config does not choose."""
     return {f"{x}.{key}": y for x in SECTIONS for key, y in getattr(getattr(config, x), "unused", {}).items()}
 
 

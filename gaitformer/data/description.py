@@ -114,7 +114,7 @@ class Dataset:
 
 
 def _at_the_end(pattern: str) -> re.Pattern[str]:
-    """Only the end of a path must match, so extra folders around a data set do no harm."""
+    """Compile a pattern that matches the end of a path, so that folders around a data set do no harm."""
     return re.compile(rf"(?:^|/)(?:{pattern})$", re.IGNORECASE)
 
 

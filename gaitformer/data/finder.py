@@ -16,7 +16,7 @@ from gaitformer.data.description import Dataset, dataset_named, recognise
 from gaitformer.data.folders import Archives
 from gaitformer.data.footage import Videos
 from gaitformer.data.labels import Naming, Tree, UnclearSubjects, ask_for_level, label_tree
-from gaitformer.data.scan import Found, describe_copies, describe_drops, scan, told_apart, without_links
+from gaitformer.data.scan import Found, describe_drops, find_copies, scan, told_apart, without_links
 from gaitformer.data.store import Store, is_store
 from gaitformer.errors import InputError
 from gaitformer.masks.axes import check_axes
@@ -173,8 +173,13 @@ class Finder(Archives):
         items: dict[str, Item] = {}
         for group in self._trees([path for path in paths if path.walks]):
             items = self._label_tree(group) | items
-        own = [x for x in items.values() if x.found and not dataset_named(x.dataset).published]
-        self.notes += describe_copies([x.found for x in own if x.found], [x.label.path for x in own])
+        if self.whole and not self.dataset.published:  # a copy would match itself, or leak into the test
+            names = [name for name, item in items.items() if item.label.subject]
+            for copy, first in find_copies([x for name in names if (x := items[name].found)]).items():
+                self.drops.append(
+                    Drop("spare sequence", "an identical copy", f"{names[copy]} = {names[first]}")
+                )
+                del items[names[copy]]
         return items
 
     def _trees(self, paths: list[_Given]) -> list[list[_Given]]:

@@ -186,7 +186,7 @@ def lone_file(path: Path) -> Folder:
 
 
 def _walk(source: Path, archives: Archives, drop: Dropper) -> Iterator[Folder]:
-    """Links are visited last, so that a folder is listed under its real name."""
+    """Yield every folder on disk. Links are visited last, so that a folder gets its real name."""
     waiting: deque[tuple[Path, Parts, int]] = deque([(source, (), source.is_symlink())])
     real = source.resolve()
     visited = dict.fromkeys(map(str, real.parents), "a folder above the source")

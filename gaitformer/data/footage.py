@@ -26,7 +26,7 @@ class SeveralPeople(GaitFormerError):
 
 
 class Videos:
-    """Call `find_walks` with each scan, and then `check`. Folders that `segment` wrote count as videos."""
+    """Finds the walks in videos, and keeps the user's choice among them. `segment`'s folders count too."""
 
     def __init__(self, segmenter: Choice = "background", walks: Walks = None) -> None:
         self._segmenter = Segmenter(segmenter)
@@ -105,7 +105,7 @@ class Videos:
         return walks
 
     def _from_record(self, folder: str, found: list[Found], is_named: bool) -> list[Found]:
-        """Where the user has named or left only some of a video's walks, those are the ones meant."""
+        """Return the walks of a folder of `segment`. Naming or deleting some of them counts as a choice."""
         by_name = {Path(x.where).name: x for x in found}
         if not (footage := read_record(Path(folder))):
             return found
@@ -141,7 +141,7 @@ class Videos:
 
 
 def _open(file: File) -> IO[bytes]:
-    """A video in an archive is read whole, and one on disk as it is decoded."""
+    """Open a video. One in an archive is read whole, and one on disk as it is decoded."""
     return Path(file.path).open("rb") if file.path else io.BytesIO(file.read())
 
 

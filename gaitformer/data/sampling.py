@@ -27,7 +27,7 @@ class Clips:
 
 
 def model_input(frames: Tensor) -> Tensor:
-    """[..., 64, 64] in 0..255 -> [..., 64, 44] in 0..1."""
+    """Cut aligned frames [..., 64, 64] to 44 columns, and scale them from 0..255 to 0..1."""
     cut = frames[..., MARGIN:-MARGIN]
     return cut / 255 if cut.is_floating_point() else cut.to(torch.get_default_dtype()).div_(255)
 

@@ -29,7 +29,7 @@ from gaitformer.masks.numbering import check_frame_count, numbers_in
 from gaitformer.masks.pipeline import process
 from gaitformer.masks.reading import SPARE, Method, Reading, read_files, sort_names, walk_file
 from gaitformer.masks.sequence import Drop, Filmed, Parts, clean_name
-from gaitformer.runtime.console import counted, counting, printable, some
+from gaitformer.runtime.console import counted, counting, printable
 from gaitformer.video.footage import Masks
 
 _DOCUMENT = re.compile(r"(\.(txt|md|rst|pdf|docx?|csv|tsv|xlsx?|json|ya?ml|xml|ini|log|py|sh|ipynb))?")
@@ -132,7 +132,7 @@ def _count_others(folder: Folder, others: list[str], are_spare: bool, result: Sc
 
 
 def _walks_in(folder: Folder, names: list[str], walk_depth: int, result: Scan) -> Iterator[Found]:
-    """A folder is one walk if it holds mostly frames, or lies as deep as a view. Otherwise each file is."""
+    """Yield a folder's walks: itself if it holds mostly frames or lies as deep as a view, else each file."""
     place, parts = result.source.joinpath(*folder.parts), tuple(map(clean_name, folder.parts))
     frames, files = sort_names(names, lambda name: folder.entry(name).file.read())
     numbered = len([name for name in frames if numbers_in(name)])
@@ -224,8 +224,8 @@ def describe_drops(drops: list[Drop]) -> list[str]:
     return [*lines[:_REASONS], f"  ... and for {more:,} more reasons"] if more > 0 else lines
 
 
-def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
-    """A warning line if some walks are byte-for-byte copies. Most are told apart without being read."""
+def find_copies(walks: list[Found]) -> dict[int, int]:
+    """Map each walk that is a byte-for-byte copy to the first of its kind. Most need not be read for this."""
 
     def middle(index: int) -> Hashable:
         files = walks[index].files()
@@ -234,11 +234,7 @@ def describe_copies(walks: list[Found], names: list[str]) -> list[str]:
     groups = _split([list(range(len(walks)))], lambda index: walks[index].outline)
     groups = _split(groups, middle)
     groups = _split(groups, lambda index: _digest(walks[index].files(), index))
-    if not groups:
-        return []
-    count = sum(len(group) - 1 for group in groups)
-    examples = [f"{names[a]} = {names[b]}" for a, b, *_ in groups]
-    return [f"Identical copies flatter a score, and {count:,} of the walks are copies: {some(examples)}"]
+    return {copy: first for first, *copies in groups for copy in copies}
 
 
 def _split(groups: list[list[int]], key: Callable[[int], Hashable]) -> list[list[int]]:

@@ -90,7 +90,7 @@ class Store:
 
     @property
     def method(self) -> Method:
-        """The choices of `prepare` that a run passes on. A benchmark's lack of clean-up is not one."""
+        """How the frames were prepared. A benchmark counts as cleaned: users' own walks need clean-up."""
         return Method(self.manifest["align"], self.dataset.published or self.manifest.get("clean", True))
 
     def stamps(self) -> list[str]:

@@ -22,7 +22,7 @@ Cameras = Sequence[object] | None
 
 
 def all_finite(embeddings: Tensor) -> bool:
-    """A few rows at a time: `isfinite` needs nearly twice the memory of what it checks."""
+    """Whether all values are finite. It checks a few rows at a time, to save memory."""
     return all(chunk.isfinite().all() for chunk in embeddings.split(1024))
 
 

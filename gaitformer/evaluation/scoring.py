@@ -22,7 +22,7 @@ from gaitformer.evaluation.report import Report, format_columns
 from gaitformer.masks.sequence import Label, is_person, people
 from gaitformer.registry import lookup
 from gaitformer.runs.seen import names_of
-from gaitformer.runtime.console import console, some
+from gaitformer.runtime.console import console, counted, some
 from gaitformer.runtime.devices import pick_device
 from gaitformer.runtime.outputs import (
     EMBEDDINGS,
@@ -53,6 +53,8 @@ def score(file: PathLike, protocol: str, *, device: str = "auto", **options: Any
     scoring, dataset = Scoring(**options), dataset_named(protocol)
     scoring.check_outputs(file)
     where, embeddings = pick_device(str(device)), read_embeddings(Path(file))
+    if embeddings.digests and not dataset.published:
+        embeddings = _without_copies(embeddings, embeddings.digests)
     labels, seen = embeddings.labels, subject_ids(() if scoring.other_people else embeddings.trained_on or ())
     partition = without_seen(seen, scoring.split(dataset, labels), labels)
     tested = embeddings.rows(scoring.select(dataset, labels, partition, file))
@@ -66,6 +68,14 @@ def score(file: PathLike, protocol: str, *, device: str = "auto", **options: Any
         summary += f" Left out {unlabelled:,} unlabelled probes."
     console.print(summary)
     return scoring.report(dataset, tested, partition, where, {"sequences_left_out": left_out})
+
+
+def _without_copies(embeddings: Embeddings, digests: list[str]) -> Embeddings:
+    """Keep one row for each walk, since a copy would match itself."""
+    first = {digest or row: row for row, digest in reversed(list(enumerate(digests)))}
+    if copies := len(digests) - len(first):
+        console.print(f"Left out {counted(copies, 'sequence')} whose frames are those of another.")
+    return embeddings.rows(sorted(first.values()))
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def tied_maps(frames: int, channels: int, height: int, width: int, device: torch
 
 @torch.no_grad()
 def off_the_grid(maps: Tensor, zero_at: float = 1 / 8) -> BatchNorm:
-    """A norm for `tied_maps` that gives odd multiples of x - `zero_at`, which by default are never 0."""
+    """Return a norm under which no value of `tied_maps` is 0, unless `zero_at` is one of those values."""
     norm = BatchNorm(maps.shape[1], device=maps.device)
     variance, mean = torch.var_mean(maps[:64].double().transpose(0, 1).flatten(1), dim=1, correction=0)
     scale = torch.tensor([-1, 1, 3], device=maps.device).repeat(len(mean))[: len(mean)]
@@ -178,7 +178,7 @@ def _check_operation(name: str, operation: Operation) -> float:
 
 
 def _check_arcface(classifier: Tensor, dtype: torch.dtype) -> float:
-    """On one part's classes, with features that lie near their own."""
+    """Compare the fused ArcFace with the plain one, on one body part's classes."""
     classes, device = classifier[:1].detach(), classifier.device
     labels = torch.arange(8, device=device) * 37 % classes.shape[1]
     features = classes[0, labels, None] + classes[0, labels - 1, None].flip(2)
@@ -198,7 +198,7 @@ def _check_arcface(classifier: Tensor, dtype: torch.dtype) -> float:
 def _check_tpa(
     model: GaitModel, frames: Tensor, frame_numbers: Tensor, dtype: torch.dtype
 ) -> Iterable[float]:
-    """On the features of a few clips."""
+    """Compare the fused TPA with the plain one, on the features of a few clips."""
     if not isinstance(model.temporal, TPA) or not find_rule(model.temporal)[0] or refusal(model.temporal):
         return
     copy = deepcopy(model, {id(model.head): nn.Identity()})

@@ -82,7 +82,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Those with which PyTorch's FLOP counter follows the modules do not count: it should see what runs."""
+    """Whether a hook is set on all modules. The FLOP counter's do not count: it should see what runs."""
     forward = torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
     backward = torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
     hooks = [hook for hooks in (*forward, *backward) for hook in hooks.values()]

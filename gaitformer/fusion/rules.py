@@ -55,7 +55,7 @@ def _bands(pool: Any, maps: Tensor) -> Tensor:
 
 @register("fusion", PEAK)
 def _peak(peak: Any, maps: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """Say what a chain that ends in this maximum computes. On its own, it is no faster."""
+    """Describe the maximum over time, for a chain of layers that ends in it."""
     if lengths is not None:
         return type(peak).forward(peak, maps, lengths)
     return maximum(maps.movedim(2, 4), 1)[:, None].movedim(4, 2)
@@ -63,7 +63,7 @@ def _peak(peak: Any, maps: Tensor, lengths: Tensor | None = None) -> Tensor:
 
 @register("fusion", f"{_OURS}.model.GaitModel._features")
 def _features(model: Any) -> list[Any]:
-    """The backbone's last norm or block runs inside the pooling."""
+    """Run the backbone and the pooling, with the backbone's last norm or block inside the pooling."""
     pool, timing = getattr(model, model._pool), ("frame_numbers", "lengths")
     backbone = Call(model.backbone, tuple(x for x in timing if x in model._backbone_takes), required=True)
     if model._max_first():

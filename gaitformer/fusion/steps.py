@@ -59,7 +59,7 @@ class FromClips(Step):
 
 
 class ToClips(Step):
-    """[N T, ...] -> [N, T, ...]."""
+    """Splits the batch of frames into clips again: [N T, ...] -> [N, T, ...]."""
 
     def run(self, flow: Flow) -> None:
         flow.maps = flow.settled().unflatten(0, (flow.arguments["clips"], flow.arguments["frames"]))

@@ -65,7 +65,7 @@ class BlockWeights(NamedTuple):
 
 
 def stack_weights(blocks: Iterable[Any], heads: int, dtype: torch.dtype) -> list[BlockWeights]:
-    """From TAMBlocks or a decoder's Streams, to compute in `dtype`. Gradients flow back to them."""
+    """Stack the weights of TAM's or a decoder's blocks, in `dtype`. Gradients flow back to them."""
     blocks = list(blocks)
     streams, laterals = blocks, []
     if isinstance(blocks[0], TAMBlock):
@@ -156,7 +156,7 @@ def _queries(w: BlockWeights, normed: Tensor) -> Tensor:
 
 
 def _after_attention(w: BlockWeights, tokens: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
-    """From each head's mix of frames: the tokens after attention, and the FFN's output without its bias."""
+    """Return the tokens after attention and the FFN's output without its bias, from the heads' outputs."""
     streams, count, channels = tokens.shape
     values = product(w.value, mixed.reshape(w.value.shape[0], count, channels).mT).view(
         streams, channels, count

@@ -75,7 +75,7 @@ def _for_scripting(module: nn.Module) -> nn.Module:
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """nn.DataParallel's shallow copy would keep the methods of the original."""
+    """Copy a module for nn.DataParallel, whose own copy would call the original's methods."""
     _install(replica := type(module)._replicate_for_data_parallel(module))
     return replica
 
@@ -131,7 +131,7 @@ def _call(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _may_fuse() -> bool:
-    """The fused operations have no rules for tracing, torch.func or forward-mode derivatives."""
+    """Whether fusing is safe now: not under tracing, torch.func, forward-mode or global hooks."""
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return not (transformed or torch.jit.is_tracing() or has_global_hooks())
 

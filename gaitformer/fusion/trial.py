@@ -104,7 +104,7 @@ def _observe(module: nn.Module, stand_ins: bool, method: Method, sample: Argumen
 
 
 def _weight(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Vectors, such as a norm's variance, lie around 1. Matrices keep their input's scale."""
+    """Draw a random weight. Vectors, such as a variance, lie around 1; matrices keep their input's scale."""
     size = like.numel()
     values = torch.rand(min(size, _RANDOM_VALUES), generator=generator, dtype=torch.float64)
     values = values + 0.5 if like.ndim < 2 else (values - 0.5) * (12 / max(1, like.shape[1:].numel())) ** 0.5

@@ -52,7 +52,7 @@ def plan_batches(lengths: list[int], batch_size: int) -> list[list[int]]:
 
 
 def _cpu_batch(model: GaitModel) -> int:
-    """A small model needs more clips to outweigh Python's time. Only a folded one keeps them in the cache."""
+    """Return a CPU's batch size: larger for a small folded model, whose time is otherwise Python's."""
     return min(32, max(6, 2**19 // model.largest_map)) if is_fused(model) and model.reach == 0 else 4
 
 

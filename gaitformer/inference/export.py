@@ -50,7 +50,7 @@ def export_onnx(model: GaitModel, path: Path, metadata: dict[str, str], precisio
 
 
 def quantize(graph: Any) -> Any:
-    """The convolutions in int8, with the activations and pools between them, by onnxruntime's own tool.
+    """Quantise the convolutions to int8, with the activations and pools between them.
 
     The weights get 7 bits, since 8 can overflow on a processor without VNNI, and the file may run anywhere.
     """

@@ -132,7 +132,7 @@ def _own(layer: Any, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _convolve_alone(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """From floats to floats, for a layer that `fuse` leaves alone: it has hooks, or its own `forward`."""
+    """Run one convolution in int8, from floats to floats. It serves layers that `fuse` leaves alone."""
     if not _own(layer, weight, bias):
         return type(layer)._conv_forward(layer, maps, weight, bias)
     conv, dtype = Conv(weight, bias, layer.stride, layer.padding, layer.dilation), compute_dtype(weight)

@@ -88,4 +88,8 @@ def fit(frames: Frames) -> Frames:
         half = (frames.shape[2] // 2, SIZE * len(frames))
         rows = cv2.resize(frames.reshape(-1, frames.shape[2]), half, interpolation=cv2.INTER_AREA)
         frames = np.asarray(rows, np.uint8).reshape(len(frames), SIZE, -1)
-    return frames if frames.shape[2] == SIZE else np.pad(frames, ((0, 0), (0, 0), (MARGIN, MARGIN)))
+    if frames.shape[2] == SIZE:
+        return frames
+    padded = np.zeros((len(frames), SIZE, SIZE), np.uint8)  # np.pad would take most of a small walk's time
+    padded[:, :, MARGIN:-MARGIN] = frames
+    return padded

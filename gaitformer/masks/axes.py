@@ -7,10 +7,11 @@ walking upright. The user names any other order with --axes.
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice, permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from gaitformer.errors import InputError
 from gaitformer.masks.alignment import ALIGNED_SHAPES, Frames, are_aligned
@@ -19,6 +20,7 @@ from gaitformer.masks.files import NotAWalk, UnclearAxes
 from gaitformer.masks.images import sides_fit
 
 _MIN_FRAMES = 5  # a shorter axis, anywhere but first, holds colours or coordinates
+_MAX_ASPECT = 8  # a longer strip is no picture
 _SAMPLED_FRAMES = 24
 _ENOUGH = 2  # frames with a person settle it for a short walk in the usual order
 _CAMERAS = {Fraction(x) for x in ("1", "4/3", "3/2", "5/4", "16/9", "16/10", "352/240", "352/288", "854/480")}
@@ -52,6 +54,7 @@ class _Order(NamedTuple):
     people: float = 0.0
     feet_spread: float = np.nan  # NaN, which fails every comparison, if too few frames show the feet
     like_a_camera: bool = False  # in its proportions
+    area_spread: float = np.nan  # of the frames that are not empty
 
     def has_steadier_feet(self, other: "_Order") -> bool:
         return self.feet_spread < _STEADY_FEET and other.feet_spread > self.feet_spread + _FEET_MARGIN
@@ -90,7 +93,12 @@ def _question(array: Frames, problem: str) -> str:
 
 def is_aligned_walk(frames: Frames) -> bool:
     """Whether [T, H, W] holds aligned frames. If T could be a frame's side too, that takes a closer look."""
-    if frames.shape[1:] not in ALIGNED_SHAPES or not are_aligned(frames[:: 1 + len(frames) // 8]):
+    if frames.shape[1:] not in ALIGNED_SHAPES:
+        return False
+    sample = frames[:: 1 + len(frames) // 8]
+    if not are_aligned(
+        sample if sample.max() > 127 else np.sign(sample) * 255
+    ):  # masks of 0 and 1, or labels
         return False
     if len(frames) not in _ALIGNED_SIDES:
         return True
@@ -103,7 +111,7 @@ def is_aligned_walk(frames: Frames) -> bool:
 
 
 def _is_short_walk(array: Frames) -> bool:
-    """So few frames cannot be a picture's columns, which saves most walks the slower tests."""
+    """Whether the array shows a person, and its first axis is too short to be a side of the picture."""
     count, height, width = array.shape
     people = (sighting for sighting in _sightings(array, _ENOUGH + 1) if sighting.person)
     return count < (height if width >= height else height / 2) and len([*islice(people, _ENOUGH)]) == _ENOUGH
@@ -111,8 +119,8 @@ def _is_short_walk(array: Frames) -> bool:
 
 def _is_clear(look: _Order, frames: Frames) -> bool:
     """Whether no other order of the axes shows a walk as well as `frames` does, or better."""
-    sideways = (frames.transpose(order) for order in permutations(range(3)) if order[1] != 1)
-    if look.people < 2 / 3 and any(_look_at(x).people > look.people + 1 / 3 for x in sideways):
+    others = (frames.transpose(order) for order in permutations(range(3)) if order != (0, 1, 2))
+    if look.people < 3 / 4 and any(_look_at(x).people > look.people + 1 / 4 for x in others):
         return False
     return _shows_time(look, _look_at(frames.T))
 
@@ -126,13 +134,14 @@ def _shows_time(order: _Order, swapped: _Order) -> bool:
         return order.has_steadier_feet(swapped)
     return (
         swapped.upright < 1 / 4
+        or 3 * order.area_spread < swapped.area_spread > 0.5  # in a crop, the columns differ far more
         or order.like_a_camera > swapped.like_a_camera
         or order.people > swapped.people + 1 / 2
     )
 
 
 def _look_at(frames: Frames) -> _Order:
-    if not sides_fit(*frames.shape[1:]):
+    if not sides_fit(*frames.shape[1:]) or max(frames.shape[1:]) > _MAX_ASPECT * min(frames.shape[1:]):
         return _Order()
     seen = list(_sightings(frames, _SAMPLED_FRAMES))
     if 2 * len(seen) < _SAMPLED_FRAMES < len(frames) / 2:  # most frames are empty
@@ -141,8 +150,15 @@ def _look_at(frames: Frames) -> _Order:
         return _Order()
     upright, people = np.mean([sighting[:2] for sighting in seen], axis=0)
     feet = np.array([sighting.feet for sighting in seen if sighting.feet])
-    spread = abs(feet - np.median(feet)).mean() / feet.mean() if 3 * len(feet) >= len(seen) > 8 else np.nan
-    return _Order(upright, people, spread, Fraction(max(frames.shape[1:]), min(frames.shape[1:])) in _CAMERAS)
+    spread = _spread(feet) if 3 * len(feet) >= len(seen) > 8 else np.nan
+    like_a_camera = Fraction(max(frames.shape[1:]), min(frames.shape[1:])) in _CAMERAS
+    areas = np.count_nonzero(frames[:: 1 + len(frames) // 64] != np.median(frames[0]), axis=(1, 2))
+    return _Order(upright, people, spread, like_a_camera, _spread(areas[areas > 0]))
+
+
+def _spread(values: NDArray[Any]) -> float:
+    """Return the mean distance of the values from their median, as a share of their mean."""
+    return float(abs(values - np.median(values)).mean() / values.mean()) if len(values) else np.nan
 
 
 def _sightings(frames: Frames, count: int) -> Iterator[_Sighting]:

@@ -78,7 +78,7 @@ class Figure(NamedTuple):
 
     @property
     def bulk(self) -> float:
-        """Its area over its height squared."""
+        """The figure's area divided by its height squared."""
         return self.area / self.box.height**2
 
     def drawn(self) -> Frames:

@@ -69,9 +69,9 @@ def find_scenery(sample: list[Frames]) -> Frames | None:
         share = float(still[figure.box.region][figure.drawn() > 0].mean())
         return share < _RIGID or (share < 1 and figure.has_head() and figure.likeness() >= LIKE_A_PERSON)
 
-    apart = np.zeros_like(lit)
+    apart, has_lines = np.zeros_like(lit), lines.any()
     for frame in sample:
-        figures = figures_in(frame := frame * ~lines)
+        figures = figures_in(frame := frame * ~lines if has_lines else frame)
         moving = list(filter(moves, figures)) if len(figures) > 1 else []
         if any(figure.is_seen and figure.likeness() >= LIKE_A_PERSON for figure in moving):
             rest = frame > 0

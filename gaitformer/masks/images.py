@@ -167,7 +167,7 @@ def are_logits(array: NDArray[Any]) -> bool:
 
 
 def to_levels(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """Logits become 0 and 255, labels stay distinct, and anything else is stretched over 0 to 255."""
+    """Convert to uint8: logits become 0 and 255, labels stay distinct, and all else is stretched."""
     if array.dtype.kind == "b" or array.dtype == np.uint8:
         return array.astype(np.uint8, copy=False)
     low, high = float(array.min()), float(array.max())

@@ -1,6 +1,9 @@
 """Turns one walk's decoded frames into aligned ones, in three steps: levels, clean-up and alignment."""
 
+import math
 from collections import Counter
+from contextlib import nullcontext
+from threading import Lock
 from typing import Any, NamedTuple
 
 import cv2
@@ -20,6 +23,8 @@ from gaitformer.masks.numbering import check_frame_count
 from gaitformer.masks.sequence import SIZE, Drop
 
 _NOISE = 0.15  # in roughness
+# Small frames take many short calls. Threads that pass the GIL at each are slower than one thread alone.
+_SMALL, _small_walks = 2**16, Lock()
 
 Shapes = tuple[tuple[int, int], ...]
 
@@ -54,7 +59,8 @@ class Reading(NamedTuple):
 def process_array(name: str, array: NDArray[Any], method: Method) -> Reading:
     """Align a walk that is an array of any numbers. `name` is the name of its file."""
     if not _is_ready(array, method):
-        reading = process(from_array(name, as_frames(array, method.axes, method.trusted)), method)
+        with _small_walks if math.prod(sorted(array.shape)[-2:]) <= _SMALL else nullcontext():
+            reading = process(from_array(name, as_frames(array, method.axes, method.trusted)), method)
         scores = array.size > 0 and (array.squeeze().ndim > 3 or are_logits(array))
         return reading._replace(plain=reading.plain and not scores)
     check_frame_count("the array", len(array := np.ascontiguousarray(array)))
@@ -81,7 +87,7 @@ def _is_ready(array: NDArray[Any], method: Method) -> bool:
 
 
 def _is_trusted(shape: tuple[int, ...], method: Method) -> bool:
-    """A public benchmark's frames count as aligned if they are 64 high, however its owners made them."""
+    """Whether these are a public benchmark's frames of 64 rows, which count as aligned."""
     return method.trusted and shape in ALIGNED_SHAPES and shape[0] == SIZE
 
 

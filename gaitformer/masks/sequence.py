@@ -82,7 +82,7 @@ def subject_id(name: str) -> str:
 
 
 def is_person(subject: str) -> bool:
-    """False for an empty subject, and for a stand-in such as "probe"."""
+    """Whether a subject names someone, and is not empty or a stand-in such as "probe"."""
     return bool(subject) and not (UNLABELLED.fullmatch(subject) or GALLERY.fullmatch(subject))
 
 

@@ -12,13 +12,13 @@ _STEPS_PER_REACH = 12  # a shorter stretch would be mostly overlap
 
 
 def spans(total: int, most: int) -> list[slice]:
-    """The fewest, nearly equal stretches of at most `most`, and at least 1."""
+    """Cut a length into the fewest, nearly equal stretches of at most `most`."""
     size = -(-total // -(-total // max(most, 1)))
     return [slice(first, first + size) for first in range(0, total, size)]
 
 
 def groups(clips: Steps, most: int) -> Iterator[Steps]:
-    """Whole clips, as many at a time as hold `most` frames. On a CPU, each group is cut to its longest."""
+    """Yield groups of whole clips with up to `most` frames. On a CPU, each is cut to its longest clip."""
     frames, numbers, lengths = clips
     for span in spans(len(frames), most // frames.shape[1]):
         own, steps = None if lengths is None else lengths[span], frames.shape[1]
@@ -29,7 +29,7 @@ def groups(clips: Steps, most: int) -> Iterator[Steps]:
 
 
 def singly(clips: Steps) -> Iterator[Steps]:
-    """Each clip alone, without its padding."""
+    """Yield each clip alone, without its padding."""
     frames, numbers, lengths = clips
     for index, length in enumerate([None] * len(frames) if lengths is None else lengths.tolist()):
         yield Steps(frames[index, None, :length], numbers[index, None, :length], None)
@@ -62,6 +62,6 @@ def join(chunks: list[Steps]) -> Steps:
 
 
 def over_parts(aggregate: Callable[[Tensor], Tensor], features: Tensor, most: int) -> Tensor:
-    """`aggregate`, from [N, P, T, C] to [N, P, K, C], on parts of at most `most` elements, or on one."""
+    """Apply `aggregate` to a few body parts at a time, of at most `most` elements unless it is one."""
     parts = spans(features.shape[1], most // features[:, 0].numel())
     return torch.cat([aggregate(features[:, span]) for span in parts], dim=1)

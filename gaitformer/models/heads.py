@@ -47,13 +47,13 @@ class Head(nn.Module):
         return embeddings.mean(dim=2)
 
     def loss_parameters(self) -> list[nn.Parameter]:
-        """Those that only a loss uses. No embedding depends on them."""
+        """Return the parameters that only a loss uses. No embedding depends on them."""
         return []
 
 
 @register("head", "neck")
 class NeckHead(Head):
-    """GaitFormer's: a linear map for each body part, then a batch norm that only the classifier sees."""
+    """GaitFormer's head: a linear map for each body part, then a batch norm for the classifier alone."""
 
     usual_loss = "arcface"
 
@@ -96,7 +96,7 @@ class UnitHead(NeckHead):
 
 @register("head", "shared-norm")
 class SharedNormHead(Head):
-    """GaitGL's: a linear map for each body part, then one batch norm, whose output is the embedding."""
+    """GaitGL's head: a linear map for each body part, then one batch norm, which gives the embedding."""
 
     usual_loss = "cross-entropy"
 

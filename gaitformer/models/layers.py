@@ -33,12 +33,12 @@ def as_maps(frames: Tensor) -> Tensor:
 
 
 def max_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """[N, _, T, ...] -> [N, _, 1, ...], without the padding."""
+    """Take the maximum over time without the padding: [N, _, T, ...] -> [N, _, 1, ...]."""
     return maximum(fill_padding(x, lengths, -torch.inf), 2).unsqueeze(2)
 
 
 def mean_over_time(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """[N, _, T, ...] -> [N, _, 1, ...], without the padding."""
+    """Take the mean over time without the padding: [N, _, T, ...] -> [N, _, 1, ...]."""
     if lengths is None:
         return x.mean(dim=2, keepdim=True)
     return fill_padding(x, lengths).sum(dim=2, keepdim=True) / lengths.view(-1, *[1] * (x.ndim - 1))
@@ -51,7 +51,7 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def xavier(conv: Conv) -> Conv:
-    """With no norm to restore its scale, a signal would fade under PyTorch's smaller default."""
+    """Initialise a layer by Xavier's rule. Without a norm, a signal fades under PyTorch's default."""
     nn.init.xavier_uniform_(conv.weight)
     return conv
 
@@ -64,7 +64,7 @@ class SubsamplingConv(nn.Conv2d):
 
 
 def frame_conv(channels: int, width: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
-    """Without a bias, and padded with zeros by half the kernel."""
+    """Build a 2D convolution without a bias, padded with zeros by half the kernel."""
     kind = SubsamplingConv if size == 1 and stride > 1 and channels < 8 else nn.Conv2d
     return xavier(kind(channels, width, size, stride, size // 2, bias=False))
 
@@ -80,7 +80,7 @@ class Conv3d(nn.Conv3d):
 def clip_conv(
     channels: int, width: int, size: tuple[int, int, int] = (3, 3, 3), stride: int = 1
 ) -> nn.Conv3d:
-    """The same for [N, C, T, H, W]. Time is never strided."""
+    """Build a padded 3D convolution without a bias, for [N, C, T, H, W]. Time is never strided."""
     padding = size[0] // 2, size[1] // 2, size[2] // 2
     return xavier(Conv3d(channels, width, size, (1, stride, stride), padding, bias=False))
 

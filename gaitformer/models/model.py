@@ -203,7 +203,7 @@ class GaitModel(nn.Module):
 
     @property
     def description(self) -> str:
-        """Such as "GaitFormer with TAM and AFPE"."""
+        """The model in words, such as "GaitFormer with TAM and AFPE"."""
         others = [f"the {slot} {name}, " for slot, name in self.config.replaced.items() if slot != "temporal"]
         temporal = getattr(self.temporal, "description", self.config.parts["temporal"].name)
         architecture = lookup("architecture", self.config.architecture)
@@ -231,7 +231,7 @@ class GaitModel(nn.Module):
         return name
 
     def _dry_features(self) -> Tensor:
-        """Also finds `largest_map`: the most elements for each frame in any layer's output."""
+        """Run the backbone on an empty clip, and return its features. This also sets `largest_map`."""
         count, sizes = 1 if self.reach == 0 else _DRY_FRAMES, [FRAME_HEIGHT * FRAME_WIDTH]
 
         def note_size(_: nn.Module, __: Any, output: Any) -> None:
@@ -266,7 +266,7 @@ class GaitModel(nn.Module):
 
 
 def _in_chunks(part: nn.Module, size: int, most: int) -> bool:
-    """Only in inference. A traced graph takes its input whole, since a loop would tie it to one size."""
+    """Whether to run a part in chunks: only in inference, and not while a graph is traced."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or size <= most:
         return False
     return not any(module.training for module in part.modules())

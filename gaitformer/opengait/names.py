@@ -22,7 +22,7 @@ Places = Iterator[Place]
 
 
 def places_in(model: GaitModel) -> dict[str, Place]:
-    """By the tensor's name in the checkpoint. Together, the views cover the model's state dict."""
+    """Map each tensor's name in the checkpoint to a view of our model. The views cover its state dict."""
     return {place.name: place for place in _MODELS[model.config.architecture](model)}
 
 
@@ -35,7 +35,7 @@ def _layer(name: str, layer: nn.Module) -> Places:
 
 
 def _plain_stage(name: str, stage: Any, first: int = 0) -> Places:
-    """An activation follows each convolution, so they have every second number."""
+    """Name a stage's convolutions. Each is followed by an activation, so they have every second number."""
     for index, conv in enumerate(stage.convs):
         yield from _layer(f"{name}.{first + 2 * index}.conv", conv)
 
@@ -80,7 +80,7 @@ def _gaitgl(model: Any) -> Places:
 
 
 def _neck(head: Any) -> Places:
-    """OpenGait's norm takes all parts of a channel in turn, and ours all channels of a part."""
+    """Place the neck's tensors. OpenGait orders its norm by channel and then by part, and we by part."""
     for name, tensor, shape in _layer("BNNecks.bn1d", head.norm):
         yield _place(name, tensor.view(len(head.projection), -1).T if shape else tensor, shape)
     yield _place("BNNecks.fc_bin", head.classifier.mT)

@@ -20,7 +20,7 @@ class Subjects(NamedTuple):
 
 
 def training_subjects(data: Data, given: Path | None, classes: int) -> Subjects:
-    """`given` is the partition file that the user names. `classes` is 0 for a model without a classifier."""
+    """Work out the training subjects. `given` is the user's partition file; `classes` may be 0."""
     dataset = dataset_named(data.dataset)
     split, unknown = SplitConfig(dataset.name), Stage(dataset.name, [], [], [], unlisted="unknown")
     # A file that names two data sets may have been edited to test on the second, after training on the first.

@@ -36,7 +36,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def load_weights(model: GaitModel, state: dict[str, Any], checkpoint: Path, config: Path) -> None:
-    """Every tensor of the model must be in `state`, and nothing else."""
+    """Copy `state` into the model. Raise InputError unless it has exactly the model's tensors."""
     places = places_in(model)
     shared = {name: x for name, x in state.items() if name in places and _is_dense(x)}
     faults = {

@@ -70,7 +70,7 @@ def compare(results: Iterable[PathLike | tuple[str, PathLike]], format: str = "m
 
 
 def _files(path: Path) -> list[Path]:
-    """An ablation's summary does not record the protocol, so the files of its runs are read in its place."""
+    """Return the result files that a path stands for. An ablation's folder gives those of its runs."""
     folder = path.parent if path.name == "results.json" and any(path.parent.glob("*/variant.json")) else path
     return sorted(folder.glob("*/seed-*/eval.json")) or sorted(folder.glob("seed-*/eval.json")) or [path]
 
@@ -102,7 +102,7 @@ def _read(path: Path, row: str) -> _Result:
 
 
 def _order(key: str) -> tuple[int, str]:
-    """The ranks rise, and come before mAP and mINP."""
+    """Return a key that sorts the scores: rank-1, rank-5, ..., and then mAP and mINP."""
     return (int(key[4:]) if re.fullmatch(r"rank\d{1,4}", key) else 10**4), key
 
 
@@ -166,7 +166,7 @@ def _rows(results: list[_Result]) -> dict[str, list[_Result]]:
 
 
 def _short_names(keys: set[str]) -> dict[str, str]:
-    """runs/a/eval and runs/b/eval become a and b."""
+    """Drop the folders that all paths share, so that runs/a/eval and runs/b/eval become a and b."""
     parts = {key: key.split("/") for key in keys}
     for end in (0, -1):
         while parts and min(map(len, parts.values())) > 1 and len({x[end] for x in parts.values()}) == 1:
@@ -226,7 +226,7 @@ def _markdown(scores: Scores, seeds: dict[str, int]) -> str:
 
 
 def _latex(scores: Scores, seeds: dict[str, int]) -> str:
-    """tabulate escapes LaTeX's special characters. These others would misprint, or join a line break."""
+    """Format the table for booktabs, escaping also the characters that tabulate leaves."""
     others = {"±": r"$\pm$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
     return _tabulate(_cells(scores, seeds), "latex_booktabs").translate(str.maketrans(others))
 

@@ -55,7 +55,7 @@ def partition_bytes(partition: Partition) -> bytes:
 
 
 def check_partition_free(folder: Path, partition: Partition | None) -> None:
-    """A user's own file may lie where a new run would keep its split."""
+    """Refuse to overwrite a file that lies where a new run would keep its split."""
     path = folder / PARTITION
     if partition and path.exists() and path.read_bytes() != partition_bytes(partition):
         raise InputError(f"{path} is not this run's split, so it is not overwritten; choose another folder")

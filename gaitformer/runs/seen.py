@@ -33,13 +33,13 @@ class Stage:
     clean: bool = True
 
     def trained(self, labels: list[Label]) -> frozenset[str]:
-        """Its subjects. Some official splits can only be told from the names in `labels`."""
+        """Return the stage's subjects. Some official splits can only be told from the names in `labels`."""
         if self.unlisted == "official" and (sides := dataset_named(self.dataset).split(set(people(labels)))):
             return subject_ids(sides[0])
         return frozenset(self.subjects)
 
     def could_be_in(self, dataset: str) -> bool:
-        """Two benchmarks have different people, but own data could be a copy of anything."""
+        """Whether its subjects may occur in `dataset`. Two benchmarks differ, but own data may be a copy."""
         ours, theirs = population(self.dataset), population(dataset)
         return ours == theirs or None in (ours, theirs)
 

@@ -18,7 +18,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """`auto` is the current GPU if there is one, else the CPU."""
+    """Return the named device. `auto` is the current GPU if there is one, and else the CPU."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto":
         return torch.device("cuda" if gpus else "cpu")

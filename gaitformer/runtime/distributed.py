@@ -27,7 +27,7 @@ def size() -> int:
 
 @contextmanager
 def join(device_name: str) -> Iterator[torch.device]:
-    """This process's device. Only the first process prints."""
+    """Join torchrun's other processes, if any, and yield this one's device. Only the first prints."""
     from gaitformer.runtime.console import console  # a training step needs torch alone
 
     device = pick_device(device_name)

@@ -42,7 +42,7 @@ def capture(work: Callable[[], Result], device: torch.device) -> tuple[Result, C
 
 
 def record(work: Callable[[], Result], device: torch.device) -> tuple[Result, Callable[[], None]]:
-    """The part of `capture` that needs a GPU."""
+    """Record `work` on the GPU. `capture` wraps this with its checks."""
     with torch.cuda.device(device):
         usual, stream, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(usual)

@@ -230,7 +230,7 @@ def lock_file(path: Path) -> Iterator[None]:
 
 
 def _tag(path: Path) -> str:
-    """Stands for the file's name, which may be too long to add to."""
+    """Return a short hash of the file's name, which may itself be too long to add a suffix to."""
     return f"{zlib.crc32(os.fsencode(path.name)):08x}"
 
 

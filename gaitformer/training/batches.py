@@ -33,7 +33,7 @@ class HostBatch(NamedTuple):
 def draw_on_host(
     sampler: BatchSampler, config: Config, step: int, device: torch.device, share: slice | None = None
 ) -> HostBatch:
-    """The whole batch depends only on the data, the seed and the step, however many processes share it."""
+    """Draw a step's batch. It depends only on the data, the seed and the step, not on the processes."""
     rng = np.random.default_rng([config.seed, step])
     share = share or distributed.share(config.batch.subjects * config.batch.sequences)
     clips, labels = sampler.draw(rng, share)

@@ -41,7 +41,7 @@ class DataSummary:
 
 
 def summarise_data(sequences: list[Sequence], partition: Partition | None) -> DataSummary:
-    """It covers every label and length, the test subjects' names, and a sample of the frames."""
+    """Fingerprint the data: every label and length, the test subjects, and a sample of the frames."""
     described = [(*sequence.label[:3], len(sequence.frames)) for sequence in sequences]
     digest = hashlib.sha256(json.dumps([described, sorted(partition.test if partition else ())]).encode())
     for sequence in sequences[:: max(1, len(sequences) // _SAMPLED)]:
@@ -59,7 +59,7 @@ class Header:
 
 
 def read_header(folder: Path) -> Header | None:
-    """None if the folder holds no run."""
+    """Read the checkpoint's step, settings and data summary. Return None if the folder holds no run."""
     path = folder / CHECKPOINT
     if not path.exists():
         if (folder / WEIGHTS).exists() or (folder / CONFIG).exists():
@@ -100,7 +100,7 @@ def save_checkpoint(folder: Path, stepper: Stepper, header: Header) -> None:
 
 
 def restore_checkpoint(folder: Path, stepper: Stepper) -> int:
-    """Returns its step."""
+    """Load the checkpoint into the model, the losses and the optimiser, and return its step."""
     tensors, metadata = read_tensors(folder / CHECKPOINT, FORMAT_VERSION)
     weights, parameters = trained_state(stepper), _parameters(stepper)
     misfit = first_misfit(weights, {x: y for x, y in tensors.items() if x.startswith(("model.", "loss."))})

@@ -52,10 +52,10 @@ def text_log() -> Iterator[TextLog]:
 
 
 class Monitor:
-    """Losses stay on the device until `log` reads them, since each read waits for the GPU."""
+    """Logs the losses. They stay on the device until `log` reads them, since a read waits for the GPU."""
 
     def __init__(self, logs: Path, config: Config, done: int = 0) -> None:
-        """`done` steps came before. TensorBoard hides what an earlier job logged beyond them."""
+        """Start after `done` steps. TensorBoard hides what an earlier job logged beyond them."""
         first = distributed.rank() == 0
         self._writer = SummaryWriter(str(logs), purge_step=done + 1) if first else None
         self._config, self._done, self._last_loss = config, done, math.nan

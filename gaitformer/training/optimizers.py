@@ -70,7 +70,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """In fp16, GradScaler has set `grad_scale` and `found_inf`. After an overflow, nothing changes."""
+        """Update the weights. In fp16, GradScaler sets `grad_scale`, and `found_inf` to skip a step."""
         scaling = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         for group in self.param_groups:
             if weights := [x for x in group["params"] if x.grad is not None]:
@@ -121,7 +121,7 @@ def hidden_weights(model: nn.Module) -> list[Tensor]:
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """[B, rows, columns], with their singular values moved to 0.7..1.2 by products in `dtype`."""
+    """Move the singular values of matrices [B, rows, columns] to 0.7..1.2, computing in `dtype`."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)).to(dtype)

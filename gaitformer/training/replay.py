@@ -26,7 +26,7 @@ Losses = dict[str, Tensor]
 
 
 class Replayer:
-    """Takes a stepper's steps. On a GPU it replays a fused model's, or tells `say` why it does not.
+    """Takes training steps, as a CUDA graph where it can. Otherwise it tells `say` the reason.
 
     Args:
         traced: A profiler watches the steps, and could not see the stages of a replay.
@@ -129,7 +129,7 @@ class Replayer:
 
 
 def _obstacle(stepper: Stepper) -> str | None:
-    """What rules a graph out before any is recorded."""
+    """Return why this step cannot be recorded as a CUDA graph, or None."""
     optimizer, batch = stepper.optimizer, stepper.config.batch
     weights = [x for group in optimizer.param_groups for x in group["params"]]
     hooks = [x._backward_hooks or x._post_accumulate_grad_hooks for x in weights]
@@ -157,7 +157,7 @@ def _can_be_captured(optimizer: torch.optim.Optimizer) -> bool:
 
 @contextmanager
 def capturable(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """A fused Adam computes the same either way, but needs this flag to be recorded, and only then."""
+    """Set the flag that a fused Adam needs to be recorded, for the time of the recording."""
     groups = [group for group in optimizer.param_groups if group.get("capturable") is False]
     for group in groups:
         group["capturable"] = True

@@ -95,7 +95,7 @@ class BalancedSampler(BatchSampler):
 
 @cache
 def condition_kind(condition: str) -> str:
-    """nm-01 -> nm"""
+    """Return a condition without the number at its end: nm-01 gives nm."""
     return condition.rstrip("0123456789").rstrip(" -_#.").casefold()
 
 

@@ -14,14 +14,14 @@ from gaitformer.training.step import Stepper
 
 
 class Saver:
-    """`header` is that of the last checkpoint. Once validated, the run's model is the best one."""
+    """Writes checkpoints and weights. With validation, the run's weights are the best ones so far."""
 
     def __init__(self, folder: Path, stepper: Stepper, header: Header) -> None:
         self.folder, self.stepper, self.header = folder, stepper, header
         self.best: float | None = None
 
     def begin(self, partition: Partition | None) -> None:
-        """The checkpoint comes before the settings, so that any folder that holds a run can be resumed."""
+        """Write the first files. The checkpoint comes first, so that any folder with a run can be resumed."""
 
         def write() -> None:
             self.best = runs.best_validation(self.folder)
@@ -44,7 +44,7 @@ class Saver:
             )
 
     def keep_if_best(self, step: int, score: float | None) -> None:
-        """Of equal scores, the later one wins."""
+        """Save the weights if this validation score is at least the best so far."""
 
         def write() -> None:
             if score is not None and (self.best is None or score >= self.best):

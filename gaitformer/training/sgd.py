@@ -12,7 +12,7 @@ from gaitformer.registry import register
 
 
 class _SGD(torch.optim.SGD):
-    """Its momentum starts at zero. The fused SGD leaves it unwritten if fp16 overflows in the first step."""
+    """SGD whose momentum starts at zero. PyTorch's fused one leaves it unset if the first step overflows."""
 
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:

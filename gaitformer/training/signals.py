@@ -11,7 +11,7 @@ from gaitformer.runtime import distributed
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], int]]:
-    """Gives a function that all processes call together: the signal that any of them got, or 0."""
+    """Yield a function that returns the signal that any process has got, or 0. All call it together."""
     received = [0]
 
     def note(number: int, _: object) -> None:

@@ -78,7 +78,7 @@ def seen_after(
 
 
 def load_all_but_classifier(model: GaitModel, config: Config, first: Run, run: Path) -> None:
-    """The paper's second stage. The optimiser and the schedule start anew."""
+    """Load another run's weights, without its classifier, as the paper's second stage does."""
     own, given = (
         {name: x for name, x in m.state_dict().items() if not name.startswith(_CLASSIFIER)}
         for m in (model, first.model)

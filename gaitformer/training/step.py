@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 
 def learning_rate(step: int, config: Config) -> float:
-    """At step 1, 2, ... `config.steps`."""
+    """Return the schedule's rate at `step`, which counts from 1."""
     return config.optimizer.parts["schedule"].build(step=step, steps=config.steps, lr=config.optimizer.lr)()
 
 
@@ -79,7 +79,7 @@ class Stepper:
         return losses
 
     def chunk_count(self, clips: int) -> int:
-        """The micro-batches for `clips`. All processes take as many, since their norms run together."""
+        """Return the number of micro-batches. All processes take as many, since their norms run together."""
         most, fewest = -(-clips // distributed.size()), clips // distributed.size()
         return min(fewest, -(-most // (self.config.micro_batch or most)))
 
@@ -114,7 +114,7 @@ class Stepper:
             self.scaler._per_optimizer_states.clear()
 
     def seed(self, *numbers: int) -> None:
-        """Make what the model draws, for dropout and the like, depend only on these and on the process."""
+        """Seed the model's random draws, such as dropout's, from the run's seed, the step and the process."""
         seed = hash((self.config.seed, distributed.rank(), *numbers))
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
@@ -142,7 +142,7 @@ class Stepper:
         step_seed = torch.initial_seed()
 
         def embed(index: int) -> Tensor:
-            """Every count-th clip. Neighbours are one person, whom the chunk's statistics would betray."""
+            """Embed every count-th clip. Neighbours are one person, so this mixes people in a chunk."""
             self.seed(step_seed, index)  # the replay must drop what the first pass dropped
             return self._embed(batch.frames[index::count], batch.frame_numbers[index::count])
 

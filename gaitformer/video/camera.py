@@ -27,7 +27,7 @@ class Camera:
         self._count = 0
 
     def pose_of(self, picture: Picture) -> Pose:
-        """Call it with each frame in turn. A scene without texture counts as not moving."""
+        """Return the camera's pose in the next frame. A scene without texture counts as not moving."""
         detail, enlarge = _detail(picture, _reduction(picture))
         if self._key is not None and (motion := _motion(detail, self._key)) is not None:
             self._pose = self._key_pose @ enlarge @ motion @ np.linalg.inv(enlarge)
@@ -56,7 +56,7 @@ class Edges:
         self._slopes = np.concatenate([across[y, x] * places, down[y, x] * places])
 
     def refine(self, picture: Picture, guess: Pose) -> Pose:
-        """From the frame's pixels to the scene's, by Gauss-Newton steps that start at `guess`."""
+        """Refine `guess`, the map from the frame's pixels to the scene's, by Gauss-Newton steps."""
         detail, enlarge = _detail(picture, self._step)
         smooth = cv2.GaussianBlur(detail.astype(np.float32), (0, 0), _EDGE_BLUR)
         to_frame = np.linalg.solve(guess @ enlarge, self._enlarge)
@@ -76,7 +76,7 @@ def _reduction(picture: Picture) -> int:
 
 
 def _detail(picture: Picture, step: int) -> tuple[Picture, Pose]:
-    """Small, grey, and without the broad changes that exposure and shadows make; and the way back."""
+    """Return a reduced high-pass image and the matrix that scales it back."""
     grey = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
     grey = cv2.resize(grey, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
     detail = cv2.addWeighted(cv2.GaussianBlur(grey, (3, 3), 0), 3, cv2.blur(grey, (9, 9)), -3, 128)
@@ -84,7 +84,7 @@ def _detail(picture: Picture, step: int) -> tuple[Picture, Pose]:
 
 
 def _motion(picture: Picture, key: Picture) -> Pose | None:
-    """From `picture` to `key`."""
+    """Estimate the camera's motion from `picture` to the frame `key`."""
     height, width = picture.shape
     shares = (np.arange(_GRID, dtype=np.float32) + 0.5) / _GRID
     points = np.stack(np.meshgrid(shares * width, shares * height), axis=-1).reshape(-1, 2)

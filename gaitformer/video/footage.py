@@ -79,7 +79,7 @@ class _Found(NamedTuple):
 
 @dataclass
 class _Watch:
-    """What the segmenter has been given and has given back."""
+    """Feeds frames to a segmenter, and pairs each mask that it returns with its frame."""
 
     advance: Callable[[int], None]
     shape: tuple[int, ...] = ()

@@ -37,7 +37,7 @@ _LEG, _FOOT, _STRIDE = 0.1, 0.11, 0.24  # the last is how far a foot gets from u
 
 
 class Evidence(NamedTuple):
-    """Each is [height, width]."""
+    """Maps [height, width] of how a frame differs from its empty scene."""
 
     clear: Pixels  # changed, and no soft shadow
     changed: Pixels
@@ -58,7 +58,7 @@ def foreground(view: View, sensitivity: float = 1.0) -> Pixels:
 
 
 def _changed_columns(view: View, sensitivity: float) -> list[slice]:
-    """A quick look, since most of a picture is empty and the close look costs ten times as much."""
+    """Find the columns that differ from the scene, so that the slow tests can skip the others."""
     height = len(view.noise)
     red, green, blue = cv2.split(cv2.absdiff(view.picture, view.empty))
     change = cv2.blur(cv2.max(cv2.max(red, green), blue), (3, 3))
@@ -116,7 +116,7 @@ def _weigh(view: View, sensitivity: float) -> Evidence:
 
 
 def _complete(body: Pixels, evidence: Evidence) -> Pixels:
-    """From the clear pixels of one figure to its mask: without its shadow, and with its pale parts."""
+    """Grow a figure's clear pixels into its mask, removing its shadow and adding its pale parts."""
     _, top, _, height = cv2.boundingRect(body.view(np.uint8))
     if height < _LOWEST_BODY:
         return body
@@ -135,7 +135,7 @@ def _complete(body: Pixels, evidence: Evidence) -> Pixels:
 
 
 def _without_specks(pixels: Pixels, contrast: NDArray[np.float32]) -> Pixels:
-    """Compression leaves small, faint marks where someone has passed."""
+    """Remove the small, faint marks that compression leaves where someone has passed."""
     count, labels, stats, _ = cv2.connectedComponentsWithStats(pixels.view(np.uint8))
     strong = np.bincount(labels[pixels & (contrast > _SPECK_CONTRAST)], minlength=count) > 0
     return pixels & np.take(strong | (stats[:, cv2.CC_STAT_AREA] > _SPECK), np.asarray(labels, np.intp))
@@ -182,7 +182,7 @@ def _without_shadow(body: Pixels, evidence: Evidence, depth: NDArray[Any], heigh
 
 
 def _with_pale_trunk(body: Pixels, evidence: Evidence, depth: NDArray[Any], height: int) -> Pixels:
-    """Only rows that lack a strong trunk are filled in, so that the neck and the arms keep their shape."""
+    """Fill in a trunk that has the scene's colour, only in the rows that lack a clear one."""
     strong = np.count_nonzero(body & (evidence.contrast > _PALE), axis=1)[:, None]
     pale = (strong < _TRUNK * height * np.where(depth < _CHEST, 0.4, 1)) & (depth < _SHINS)
     body = body | (pale & evidence.faint & _morph(body, cv2.MORPH_CLOSE, _box(1.5 * _PATCH * height, 1)))
@@ -198,13 +198,13 @@ def _with_pale_trunk(body: Pixels, evidence: Evidence, depth: NDArray[Any], heig
 
 
 def _filled(pixels: Pixels) -> Pixels:
-    """Without holes."""
+    """Fill the holes in a mask."""
     outlines, _ = cv2.findContours(pixels.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     return cv2.drawContours(np.zeros(pixels.shape, np.uint8), outlines, -1, (1,), cv2.FILLED) > 0
 
 
 def _morph(pixels: Pixels, operation: int, shape: NDArray[Any]) -> Pixels:
-    """With nothing beyond the edge, so that closing does not join a figure to it."""
+    """Open or close a mask, taking all beyond the edge for background."""
     margin = max(shape.shape) // 2 + 1
     padded = cv2.copyMakeBorder(pixels.view(np.uint8), margin, margin, margin, margin, cv2.BORDER_CONSTANT)
     return cv2.morphologyEx(padded, operation, shape)[margin:-margin, margin:-margin] > 0
@@ -219,7 +219,7 @@ def _disk(width: float) -> NDArray[Any]:
 
 
 def still_moving(people: Pixels, picture: Picture, earlier: Picture) -> NDArray[np.uint8]:
-    """Those figures, with a margin, that differ from an `earlier` picture. A car that has parked does not."""
+    """Keep the figures that differ from an `earlier` picture, which drops a car that has parked."""
     figures = _morph(people, cv2.MORPH_DILATE, _box(len(people) / 20, len(people) / 20))
     count, labels = cv2.connectedComponents(figures.view(np.uint8))
     moved = (

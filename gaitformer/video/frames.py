@@ -21,7 +21,7 @@ def pictures(file: IO[bytes], side: int) -> Iterator[tuple[int, Picture]]:
 
 
 def _size(decoded: Decoded, side: int) -> dict[str, int]:
-    """With square pixels."""
+    """Return the reduced size of a frame, with square pixels."""
     shown = np.array([decoded.frame.width * decoded.aspect, decoded.frame.height])
     width, height = np.rint(shown * min(1, side / shown.min(), 4 * side / shown.max())).astype(int).tolist()
     if min(width, height) < MIN_SIDE:

@@ -41,7 +41,7 @@ class View(NamedTuple):
 
 
 class Scene:
-    """Each pixel is the median of frames that are laid over each other and brought to one exposure."""
+    """The empty scene: the median of frames that are laid over each other at one exposure."""
 
     def __init__(self, shots: list[Shot], middle: Shot) -> None:
         height, width, _ = middle.picture.shape
@@ -62,7 +62,7 @@ class Scene:
         self._noise = cv2.blur(cv2.convertScaleAbs(usual, alpha=8), (7, 7))
 
     def view(self, shot: Shot) -> View:
-        """Call it with the frames of the stretch in turn."""
+        """Return the next frame of the stretch, with the empty scene as that frame would show it."""
         height, width, _ = shot.picture.shape
         rough = self._from_world @ shot.pose
         matrix = self._edges.refine(shot.picture, self._correction @ rough)
@@ -130,7 +130,7 @@ def _change(first: Picture, second: Picture) -> NDArray[np.uint8]:
 
 
 def _exposed(picture: Picture, like: Picture) -> Picture:
-    """With the exposure and white balance of `like`."""
+    """Adjust a picture to the exposure and the white balance of `like`."""
     step = max(1, max(picture.shape) // _EXPOSURE_SAMPLES)
     ours, theirs = (x[::step, ::step].reshape(-1, 3).astype(np.float32) + 1 for x in (picture, like))
     gains = np.median(theirs / ours, axis=0)

@@ -97,7 +97,7 @@ def _places(given: list[Path]) -> dict[Path, Path]:
 
 
 def _check_replaceable(place: Path, video: Path) -> None:
-    """Only what `segment` wrote earlier is replaced: its record, and walks' folders with their frames."""
+    """Refuse to replace a folder that holds anything but an earlier result of `segment`."""
     if not (place.exists() or place.is_symlink()):
         return
     names = [x.relative_to(place).as_posix() for x in place.rglob("*") if not is_stray(x.name)]
@@ -110,7 +110,7 @@ def _check_replaceable(place: Path, video: Path) -> None:
 
 
 def _segment_one(video: Path, place: Path, segmenter: Segmenter) -> Footage[Path]:
-    """The folder appears whole or not at all. What a killed job left behind is removed by the next."""
+    """Segment one video into its folder, which appears whole or not at all."""
     work, numbers = place.with_name(f"{_UNFINISHED}-{place.name}"[:100]), count()
     new, old = work / "new", work / "old"
 

@@ -134,7 +134,7 @@ class SegmentationModel:
 
 
 def _classes(source: str, names: dict[int, str], label: str) -> list[int]:
-    """A class may have several names, as in "person, individual, someone". One class alone is the person."""
+    """Return the model's classes that are people. One may have several names: "person, individual"."""
     if len(names) == 1:
         return [0]
     first = {index: name.replace(";", ",").partition(",")[0].strip().lower() for index, name in names.items()}

@@ -72,7 +72,7 @@ class Track:
         return last.box._replace(left=last.box.left + round(self.pace * (number - last.number)))
 
     def cost(self, sighting: Sighting) -> float:
-        """How badly a sighting continues it: infinite if it cannot."""
+        """Return how badly a sighting would continue this track: infinite if it cannot."""
         last, box = self.sightings[-1], self.expected(sighting.number)
         columns, rows = box.gaps(sighting.box)
         if rows >= 0 or columns > 0.15 * self.height:
@@ -104,12 +104,12 @@ class Track:
 
 
 def look_distance(first: NDArray[Any], second: NDArray[Any]) -> float:
-    """Under 0.1 between two walks of one person, and more between people in other clothes."""
+    """Compare the colours of two figures: under 0.1 for one person, and more for other clothes."""
     return float((abs(first - second) / (0.8 + (first + second) / 2)).max())
 
 
 def follow(frames: Iterator[tuple[int, Picture, NDArray[Any] | None]]) -> Iterator[Track]:
-    """The tracks, each once it has ended, from each frame's number, picture and mask."""
+    """Link the figures in each frame's mask into tracks, and yield each track once it has ended."""
     live: list[Track] = []
     for number, picture, mask in frames:
         yield from (track for track in live if track.is_over(number))

@@ -37,12 +37,12 @@ class Pass(NamedTuple):
 
 
 def is_person(track: Track) -> bool:
-    """Whether it has a person's shape for some time. A car, a dog or a change of light has not."""
+    """Whether a track has a person's shape for some time, unlike a car, a dog or a change of light."""
     return 3 * sum(x.likeness >= LIKE_A_PERSON for x in track.sightings) > max(len(track.sightings), MIN_SPAN)
 
 
 def passes(track: Track) -> tuple[list[Pass], Counter[str]]:
-    """Its walks, and the count of all its frames that are in none, by their reason."""
+    """Cut a track into walks, and count the frames that are in none by their reason."""
     reasons = dict.fromkeys(track.overlapped, OVERLAPPING) | _unusable(track.sightings)
     whole = [x for x in track.sightings if x.number not in reasons]
     pieces = []
@@ -86,7 +86,7 @@ def _rolling(values: NDArray[Any], reach: int, percentile: float) -> NDArray[np.
 
 
 def _velocities(sightings: list[Sighting]) -> NDArray[np.float64]:
-    """[N, 2], in heights a second: to the right, and towards the camera."""
+    """Return velocities [N, 2] in body heights a second: to the right, and towards the camera."""
     numbers, centres = np.array([(x.number, x.centre) for x in sightings]).T
     heights = _rolling(np.array([x.box.height for x in sightings]), _WINDOW, 50)
     first = numbers.searchsorted(numbers - _WINDOW)
@@ -96,7 +96,7 @@ def _velocities(sightings: list[Sighting]) -> NDArray[np.float64]:
 
 
 def _straight_pieces(sightings: list[Sighting]) -> Iterator[list[Sighting]]:
-    """Without the frames in which the person stands. One whom the camera follows moves only the legs."""
+    """Split a track where the person stops or turns. If the camera follows, only the legs move."""
     velocities = _velocities(sightings)
     speeds = np.linalg.norm(velocities, axis=1)
     if np.percentile(speeds, 80) < _MIN_SPEED:
@@ -116,7 +116,7 @@ def _straight_pieces(sightings: list[Sighting]) -> Iterator[list[Sighting]]:
 
 
 def _legs(sightings: list[Sighting]) -> NDArray[np.bool_]:
-    """[N, 12, 32]: the lowest third of each body, with its trunk's column in the middle."""
+    """Return the lowest third of each body as [N, 12, 32], centred on its trunk."""
     legs = []
     for x in sightings:
         scale = 36 / x.box.height

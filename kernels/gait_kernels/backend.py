@@ -40,7 +40,7 @@ def interpreting() -> bool:
 
 
 def compute_capability(device: torch.device) -> int | None:
-    """An NVIDIA card's, such as 75 for a T4. None for any other device."""
+    """Return an NVIDIA card's compute capability, such as 75 for a T4, or None for another device."""
     if device.type != "cuda" or torch.version.hip is not None:
         return None
     properties = torch.cuda.get_device_properties(device)

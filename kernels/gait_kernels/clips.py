@@ -45,12 +45,12 @@ def known_true(condition: bool) -> bool:
 
 
 def valid_steps(lengths: Tensor, steps: int) -> Tensor:
-    """[N] -> [N, T], False on padding."""
+    """Turn lengths [N] into a mask [N, T] that is False on padding."""
     return torch.arange(steps, device=lengths.device) < lengths[:, None]
 
 
 def check_lengths(lengths: Tensor, steps: int) -> None:
-    """Without waiting for the device."""
+    """Check that each length is from 1 to T, without waiting for the device."""
     torch._assert_async(((lengths >= 1) & (lengths <= steps)).all(), "lengths must be from 1 to T")
 
 

@@ -59,7 +59,7 @@ def _streams_attend_backward(grad: torch.Size, centred: torch.Size, *_: Any, **_
 
 
 def _convolution(output: torch.Size | None, weight: torch.Size | None) -> int:
-    """For pixels [F, ..., O] and a weight with O among its axes. 0 if there is no such convolution."""
+    """Count the FLOPs of a convolution that gives pixels [F, ..., O], or 0 if there is none."""
     return 0 if output is None or weight is None else 2 * math.prod(output[:-1]) * math.prod(weight)
 
 

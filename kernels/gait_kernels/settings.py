@@ -61,7 +61,7 @@ INTERPRETER_FACTORS = {
 
 
 def setting(family: str, like: Tensor) -> Setting:
-    """For a kernel of `family` that works on tensors of `like`'s device and dtype."""
+    """Return the launch setting for a kernel of `family`, on the device and in the dtype of `like`."""
     chosen = tuned().get(target(like.device, like.dtype), {}).get(family) or DEFAULTS[family]
     if family in INTERPRETER_FACTORS and like.is_cpu and interpreting():
         return chosen._replace(tile=chosen.tile * INTERPRETER_FACTORS[family])
@@ -107,6 +107,6 @@ def tuned() -> dict[str, dict[str, Setting]]:
 
 
 def is_allowed(family: str, chosen: Setting) -> bool:
-    """A smaller tile would fall below the 16 columns that `tl.dot` needs."""
+    """Whether a setting can run. A tile must keep the 16 columns that `tl.dot` needs."""
     powers_of_two = all(type(n) is int and n > 0 and n.bit_count() == 1 for n in chosen)
     return powers_of_two and chosen.tile >= DEFAULTS[family].tile // 4 and chosen.warps <= _MOST_WARPS

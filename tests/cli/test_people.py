@@ -293,3 +293,14 @@ def test_saved_probes_are_mirrored_as_the_walks_are_or_refused(run, capsys):
         run(f"identify RUN probe.npy --gallery people --json a.json {option}")
         run(f"identify RUN both.npz --gallery people --json b.json {option}")
         assert read("a.json") == read("b.json") and read("a.json")["probes"][0]["mirrored"] == bool(option)
+
+
+def test_a_copy_of_a_walk_is_never_scored_against_it(run, capsys):
+    write_people("people", "abc")
+    run("eval RUN --data people --json before.json")
+    shutil.copy("people/a/walk1.npy", "people/a/walk3.npy")
+    run("embed RUN people --out e.npz")
+    for line in ("eval RUN --data people", "score e.npz --protocol custom"):
+        run(f"{line} --json after.json")
+        assert all(read("after.json")[key] == read("before.json")[key] for key in ("probes", "rank1", "mAP"))
+    assert "(an identical copy): a/walk3.npy = a/walk1.npy" in capsys.readouterr().out

@@ -126,7 +126,9 @@ def test_a_description_laid_out_like_ours_wins_when_it_is_named_or_is_the_run_s(
 def test_a_layout_that_fits_any_names_leaves_each_file_a_walk_and_gets_a_seeded_split():
     describe(layout="(?P<subject>[^/]+)/(?P<condition>[^/]+)/(?P<view>[^/]+)")
     files = {
-        f"{name}/coat/{view}.pkl": pickle.dumps(walk(ord(name))) for name in "abc" for view in ("l", "r")
+        f"{name}/coat/{view}.pkl": pickle.dumps(walk(ord(name), ord(view)))
+        for name in "abc"
+        for view in ("l", "r")
     }
     store = Store(package.prepare(write_files(Path("source"), files), "store"))
     assert (store.dataset.name, store.labels[1][:3], len(store.partition.test)) == (

@@ -364,3 +364,11 @@ def test_alpha_is_the_mask_only_if_the_colours_hold_none(tmp_path, ink):
 def test_a_16_bit_mask_of_any_level(tmp_path, level):
     files = {f"w/{n}.png": encode(Image.fromarray(np.uint16(x * level))) for n, x in enumerate(BODY)}
     np.testing.assert_array_equal(read_sequence(write_files(tmp_path, files) / "w").frames, CLEAN)
+
+
+@pytest.mark.parametrize("view", ["000", "090"])
+@pytest.mark.parametrize("margins", [((0, 0), (0, 0)), ((9, 7), (4, 4))], ids=["aligned", "cropped"])
+def test_crops_of_zeros_and_ones_need_no_axes(view, margins):
+    masks = np.pad(walk(2, 0, view, 50) > 127, ((0, 0), *margins))
+    expected = read_array(masks, "walk", Method(axes="THW")).frames
+    np.testing.assert_array_equal(read_array(masks, "walk").frames, expected)

@@ -18,7 +18,10 @@ FRAME = encode(walk(1)[0])
 
 
 def tree(*folders):
-    return {name if name.endswith((".pkl", ".npy", ".7z")) else f"{name}/1.png": FRAME for name in folders}
+    return {
+        name if name.endswith((".pkl", ".npy", ".7z")) else f"{name}/1.png": FRAME + name.encode()
+        for name in folders
+    }
 
 
 def labels(path, name="auto", level=None):

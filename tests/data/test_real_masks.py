@@ -3,6 +3,7 @@
 import os
 import platform
 import tarfile
+from itertools import permutations
 from pathlib import Path
 
 import cv2
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from gaitformer import read_sequence
+from gaitformer.masks.axes import in_time_order
 from gaitformer.masks.cleaning import clean
 from gaitformer.masks.clips import from_files
 from gaitformer.masks.files import is_image, list_files
@@ -68,3 +70,14 @@ def test_kth_s_jpeg_masks_come_in_order_and_cropped_to_the_body(tmp_path_factory
         assert changes[0] < 0.8 * changes[1]
         # One of them lacks its trousers, and keeps its shoes even so.
         assert overlap(sequence.frames, read_sequence(folder, clean=False).frames) >= 0.95
+
+
+def test_casia_a_s_axes_are_read_rightly_or_asked_for(casia_a):
+    for folder in casia_a.glob("*/*"):
+        masks = np.stack(list(from_files(str(folder), list_files(folder, is_image)).frames()))
+        for order in permutations(range(3)):
+            if order in ((0, 1, 2), (1, 2, 0)):
+                np.testing.assert_array_equal(in_time_order(masks.transpose(order)), masks)
+            else:
+                with pytest.raises(ValueError, match="--axes"):
+                    in_time_order(masks.transpose(order))

@@ -110,7 +110,11 @@ def test_unknown_kinds_are_counted_by_their_suffix(tmp_path, tiny_run, capsys, f
 
 
 def test_files_that_differ_only_in_their_suffix_are_separate_walks_of_one_person(tmp_path):
-    files = {f"{stem}.{kind}": pages(kind.upper()) for stem in ("a", "b/w") for kind in ("gif", "tiff")}
+    files = {
+        f"{stem}.{kind}": pages(kind.upper()) + stem.encode()
+        for stem in ("a", "b/w")
+        for kind in ("gif", "tiff")
+    }
     with open_dataset(write_files(tmp_path, files)) as dataset:
         assert [x.key for x in dataset.labels] == ["a-a.gif", "a-a.tiff", "b-w.gif", "b-w.tiff"]
 
@@ -157,13 +161,13 @@ def test_hidden_folders_in_an_archive_are_named(tmp_path, kind, wrapper):
     assert {path: drop.reason for path, drop in drops.items()} == {".old": "hidden", "b/.spare": "hidden"}
 
 
-def test_copies_are_named(tmp_path, capsys):
+def test_copies_are_left_out_and_named(tmp_path, capsys):
     write_files(tmp_path, own_files("ab") | as_images("c/near", [*raw_walk(0, 0)[:-1], raw_walk(5)[0]]))
     opened(tmp_path)
-    assert "copies" not in capsys.readouterr().out
+    assert "copy" not in capsys.readouterr().out
     shutil.copytree(tmp_path / "a/walk 0", tmp_path / "c/again")
     opened(tmp_path)
-    assert "1 of the walks are copies: a/walk 0 = c/again" in capsys.readouterr().out
+    assert "(an identical copy): c/again = a/walk 0" in capsys.readouterr().out
 
 
 def test_own_data_is_cleaned_unless_declined_and_a_public_layout_never(tmp_path, capsys):

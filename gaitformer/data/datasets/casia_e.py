@@ -7,7 +7,7 @@ from gaitformer.registry import register
 
 
 def _conditions(scenes: str, walk: str) -> str:
-    """Copies of the data set differ in whether they join the words with - or with _."""
+    """Return a pattern for these conditions. Copies of the data set join their words with - or with _."""
     return "[-_]".join(["[HL]", f"({scenes})", walk, "[12]"])
 
 

@@ -87,7 +87,7 @@ class Ccgr(Dataset):
         return 1 <= int(label.subject) <= 1000
 
     def fits(self, labels: list[Label]) -> bool:
-        """The two releases have the same folders, so the number of views of a walk tells them apart."""
+        """Tell CCGR from CCGR-Mini, which have the same folders, by the number of views of a walk."""
         return len(labels) >= 2 * len({label[:2] for label in labels})
 
 

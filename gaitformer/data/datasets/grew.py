@@ -75,7 +75,7 @@ class GrewProtocol(Protocol):
             raise InputError(f"a submission ranks {RANKS[-1]} gallery sequences, and there are only {count}")
 
     def write_submission(self, path: Path, comparisons: "Comparisons") -> str:
-        """The last column, rank1_distractor, is -1 if a distractor is nearest or if there are none."""
+        """Write the zip for GREW's server. rank1_distractor is -1 if a distractor wins, or none exists."""
         labels, gallery = comparisons.labels, _gallery(comparisons.labels)
         probes, distractors = _with_subject(labels, PROBE), _with_subject(labels, DISTRACTOR)
         rows: list[list[object]] = [
@@ -114,7 +114,7 @@ class Grew(Dataset):
     signature = r"(train/\d{5}|test/gallery/\d+|test/probe|probe/03|\d+train/00)/[^/]+"
 
     def labels(self, paths: list[str]) -> list[Label | None]:
-        """The download has no conditions, so its sequences get those of the pickle tree."""
+        """Label the paths. The download has no conditions, so its sequences get those of the pickle tree."""
         numbered: Counter[str] = Counter()
 
         def complete(label: Label) -> Label:

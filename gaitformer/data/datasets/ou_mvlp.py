@@ -25,6 +25,6 @@ class OuMvlp(Dataset):
         return int(label.subject) in _SUBJECTS and int(label.view) in _VIEWS
 
     def split(self, subjects: set[str]) -> Sides:
-        """The odd numbers are for training, except for the last one."""
+        """Train on the odd subject numbers except the last one, and test on the others."""
         train = _SUBJECTS[:-1:2]
         return train, set(_SUBJECTS) - set(train)

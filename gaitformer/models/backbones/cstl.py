@@ -54,7 +54,7 @@ def _per_part(parts: int, channels: int, width: int, size: int = 1) -> nn.Conv1d
 
 
 def _gate(parts: int, channels: int, width: int, norm: bool = True) -> nn.Sequential:
-    """Without its last sigmoid, which `_weights` applies."""
+    """Build a gate without its last sigmoid, which `_weights` applies."""
     narrow = max(1, channels // 16)
     return nn.Sequential(
         _per_part(parts, channels, narrow),
@@ -65,7 +65,7 @@ def _gate(parts: int, channels: int, width: int, norm: bool = True) -> nn.Sequen
 
 
 def _apply(layer: nn.Module, x: Tensor) -> Tensor:
-    """A layer on [N, P C, T], for x [N, P, T, C]."""
+    """Apply a 1D layer along time to x [N, P, T, C], with parts and channels as its channels."""
     return layer(x.mT.flatten(1, 2)).unflatten(1, (x.shape[1], -1)).mT
 
 
@@ -76,7 +76,7 @@ def _weights(gates: Tensor, lengths: Tensor | None) -> Tensor:
 
 @register("temporal", "cstl")
 class ContextSensitive(nn.Module):
-    """CSTL's: gated means of three scales of time, beside the features of each part's best frame."""
+    """CSTL's temporal module: gated means at three scales of time, and each part's best frame."""
 
     key, description = "context", "context-sensitive temporal learning"
 
@@ -113,7 +113,7 @@ class ContextSensitive(nn.Module):
 
 @register("head", "cstl")
 class ScoredMeanHead(Head):
-    """CSTL's: a linear map for each part. All parts share a classifier, which sees only the scored mean."""
+    """CSTL's head: a linear map for each part, and one shared classifier of the scored mean."""
 
     usual_loss = "cross-entropy"
 

@@ -26,7 +26,7 @@ def over_clips(conv: nn.Module, maps: Tensor, frames: int, lengths: Tensor | Non
 
 
 class Block3D(Block):
-    """Both convolutions are 3x3x3."""
+    """A residual block whose two convolutions are 3x3x3."""
 
     reach = 2
 

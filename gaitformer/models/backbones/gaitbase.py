@@ -95,7 +95,7 @@ class ResidualEncoder(nn.Module):
 
 @register("head", "gaitbase")
 class XavierNeckHead(NeckHead):
-    """GaitBase's: the head `neck`, with the small first weights that its recipe for SGD starts from."""
+    """GaitBase's head: `neck`, with the small initial weights that its recipe for SGD needs."""
 
     def __init__(self, xavier_head: bool = True, **settings: Any) -> None:
         super().__init__(xavier_head=xavier_head, **settings)

@@ -36,7 +36,7 @@ def _halve(maps: Tensor) -> Tensor:
 
 
 class GlobalLocal(nn.Module):
-    """Type A adds its two convolutions. Type B, `stacked`, puts one below the other."""
+    """A global and a local convolution. Type A adds them; type B, `stacked`, joins them along the height."""
 
     def __init__(self, channels: int, width: int, bands: int, stacked: bool) -> None:
         super().__init__()

@@ -52,14 +52,14 @@ class EnergyEncoder(nn.Module):
 
 @register("temporal", "single-step")
 class SingleStep(Maximum):
-    """For a backbone that has pooled time itself, and leaves one step."""
+    """Passes on the features of a backbone that has pooled time itself."""
 
     description = "time pooled in the backbone"
 
 
 @register("head", "geinet")
 class DropoutHead(nn.Module):
-    """GEINet's: the features are the embedding. The classifier sees them after ReLU and dropout."""
+    """GEINet's head: the features are the embedding, and the classifier sees them after ReLU and dropout."""
 
     usual_loss = "cross-entropy"
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 def frequencies(period: int, components: int) -> Tensor:
-    """k = 1, 1 + d, ... The paper prints d, 2d, ..., a constant for its best setting of one component."""
+    """Return AFPE's frequencies k = 1, 1 + d, ... docs/model.md says why they differ from the paper's."""
     return 1 + (period // components) * torch.arange(components)
 
 

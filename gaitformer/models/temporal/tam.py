@@ -42,7 +42,7 @@ class CrossAttention(nn.Module):
         return torch.cat([F.scaled_dot_product_attention(*group) for group in zip(*groups, strict=True)])
 
     def weights(self, tokens: Tensor, frames: Tensor) -> Tensor:
-        """What `forward` gives each frame of unpadded clips: [N, P, H, K, T]."""
+        """Return the attention weights [N, P, H, K, T] that `forward` gives the frames of unpadded clips."""
         q, k = self._split_heads(self.query(tokens)), self._split_heads(self.key(frames))
         return (q @ k.mT * q.shape[-1] ** -0.5).softmax(dim=-1).unflatten(0, frames.shape[:2])
 

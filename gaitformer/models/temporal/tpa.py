@@ -108,12 +108,12 @@ class TPA(nn.Module):
         return frame_numbers
 
     def add_positions(self, features: Tensor, frame_numbers: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """Eq. 4, with 0 on padding."""
+        """Add the position encoding to the features (Eq. 4). Padding becomes 0."""
         table = self.table()
         return add_position(self.before_table(features, frame_numbers, table), table, frame_numbers, lengths)
 
     def table(self) -> Tensor:
-        """[period, C], in autocast's dtype if that is on. It is 0 without AFPE."""
+        """Return AFPE's table [period, C], in autocast's dtype if that is on. It is 0 without AFPE."""
         if self.afpe is None:
             return self.x_token.new_zeros(self.period, self.channels, dtype=compute_dtype(self.x_token))
         return self.afpe()

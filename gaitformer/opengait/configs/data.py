@@ -22,7 +22,7 @@ def _benchmarks() -> list[Benchmark]:
 
 
 def _benchmark(name: str) -> Benchmark | None:
-    """OpenGait's names are ours, but for case and dashes."""
+    """Return our data set for OpenGait's name of it, ignoring case and dashes."""
 
     def letters(text: str) -> str:
         return re.sub("[-_]", "", text.upper().removesuffix("_INCLUDE_005"))
@@ -59,7 +59,7 @@ def read_data(data: Keys, evaluator: Keys, path: Path) -> Data:
 
 
 def _find(written: Path, config: Path) -> Path:
-    """OpenGait runs in its own top folder, which is usually the current one or lies above the YAML file."""
+    """Find a file whose path is relative to OpenGait's top folder: the current one, or one above `config`."""
     places = (folder / written for folder in [Path.cwd(), *config.resolve().parents])
     return next(filter(Path.is_file, places), written)
 

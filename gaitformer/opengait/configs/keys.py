@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_keys(text: bytes, path: Path) -> "Keys | None":
-    """None for a file without sections like OpenGait's `model_cfg`."""
+    """Read an OpenGait YAML file. Return None if it has no section such as `model_cfg`."""
     try:
         root = yaml.compose(text, _Loader)
         names = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
@@ -62,7 +62,7 @@ class Keys:
         self._read.update(keys.split())
 
     def refuse_unread(self, inner: bool = True) -> None:
-        """An unknown key may be a misspelling, or may mean something to a changed copy of OpenGait."""
+        """Refuse any key that was never read: it may be misspelt, or meant for a changed OpenGait."""
         for key in self._content:
             if key not in self._read:
                 raise Refusal(f"{self._prefix}{key} is an unknown key; remove it if it changes nothing")
@@ -79,7 +79,7 @@ class Keys:
         return self._mapping(key, key, self.value(key, {}))
 
     def sections(self, key: str, default: Any = _REQUIRED) -> list["Keys"]:
-        """A list of mappings, or a single one."""
+        """Return the mappings under a key, which holds one or a list of them."""
         if not isinstance(found := self.value(key, default), list):
             return [self._mapping(key, key, found)]
         return [self._mapping(key, f"{key}[{index}]", x) for index, x in enumerate(found)]
@@ -134,7 +134,7 @@ class Keys:
 
 
 def _number(value: Any) -> float:
-    """NaN for anything but a finite number. YAML reads 1e-4, which has no decimal point, as text."""
+    """Return a value as a finite number, or else NaN. YAML reads 1e-4, which has no point, as text."""
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool) and math.isfinite(number := float(value)):
             return number

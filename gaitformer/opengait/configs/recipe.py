@@ -93,7 +93,7 @@ def step_settings(trainer: Keys) -> Settings:
 
 
 def check_trainer(trainer: Keys, model: Settings) -> Settings:
-    """The keys of `trainer_cfg` that have no setting here."""
+    """Check the keys of `trainer_cfg` that have no setting here."""
     trainer.ignore(f"{BOOKKEEPING} total_iter log_iter save_iter enable_float16 sampler transform")
     trainer.fixed(fix_BN=False)
     if isinstance(trainer.value("restore_hint", 0), str):

@@ -12,7 +12,7 @@ from gaitformer.opengait.configs.models import Settings, model_settings
 
 
 class Translation(NamedTuple):
-    """`refused` has a line for each piece of the training recipe that is not in `settings`."""
+    """The settings from one file. `refused` names each piece of its training recipe that they lack."""
 
     settings: Settings
     data: Data
@@ -20,7 +20,7 @@ class Translation(NamedTuple):
 
 
 def translate(root: Keys, path: Path) -> Translation:
-    """What would change a trained model's embeddings or scores, and cannot be honoured, raises InputError."""
+    """Translate a file into our settings. Raise InputError if embeddings or scores would differ."""
     try:
         data, evaluator, trainer = map(root.section, ["data_cfg", "evaluator_cfg", "trainer_cfg"])
         model = model_settings(root.section("model_cfg"), data.text("dataset_name", "CASIA-B"))

@@ -37,7 +37,7 @@ class Failures(NamedTuple):
 
 
 class _Recorder(Comparisons):
-    """Every protocol's searches pass through `_chunks`, so this needs to know none of them."""
+    """Notes the failed searches of any protocol, since all of them pass through `_chunks`."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -47,14 +47,14 @@ class _Recorder(Comparisons):
         self._by_view, self._sizes = False, list[int]()
 
     def match_ranks_by_view(self, probes: list[int], gallery: list[int]) -> Iterator[list[list[int]]]:
-        """Where other views exist, the headline score leaves out the probe's own."""
+        """Search as usual, and note only failures across views, as the headline score counts them."""
         self._leave_out_own_view()
         return super().match_ranks_by_view(probes, gallery)
 
     def first_matches(
         self, probes: list[int], galleries: list[list[int]], counted: bool = True
     ) -> NDArray[np.int64]:
-        """Cross-view protocols search each view apart, and do not score the probes' own."""
+        """Search each view's gallery as usual, and note the failures outside the probe's own view."""
         self._leave_out_own_view()
         self._sizes = list(map(len, galleries))
         found, self._sizes = super().first_matches(probes, galleries, counted), []

@@ -212,7 +212,7 @@ def _as_given(reading: Reading, picks: list[int]) -> dict[str, str]:
 
 
 def _thumbnail(frame: Frames) -> Frames:
-    """Stretched to full contrast, since a mask of 0 and 1 would look black; and in 16 levels, to be small."""
+    """Shrink a frame, stretch it to full contrast, and keep 16 grey levels so that the page stays small."""
     scale = min(_THUMBNAIL[0] / frame.shape[1], _THUMBNAIL[1] / frame.shape[0])
     size = max(1, round(scale * frame.shape[1])), max(1, round(scale * frame.shape[0]))
     bright = cv2.convertScaleAbs(frame, alpha=255 / max(int(frame.max()), 1))

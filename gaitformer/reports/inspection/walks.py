@@ -55,7 +55,7 @@ def _is_one_step(frames: Frames, halfway: NDArray[np.bool_]) -> bool:
 
 
 def findings(reading: Reading, cycle: float | None, period: int, left_out: Counter[str]) -> list[Finding]:
-    """`period` is the gait cycle that the model expects, and `left_out` counts frames and files by reason."""
+    """List what is suspect about a walk, the worst first. `period` is the model's gait cycle."""
     frames, found = reading.frames, []
     count, lost = len(frames), left_out.total()
     if 2 * count < period:

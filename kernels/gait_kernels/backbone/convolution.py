@@ -35,7 +35,7 @@ class Conv(NamedTuple):
         return [n for size in sizes for n in (size * axes if len(size) == 1 else size)] + [self.groups]
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """[F, C, ...] -> [F, O, ...]."""
+        """Return the shape [F, O, ...] of the output for an input of the shape [F, C, ...]."""
         return shape[0], self.weight.shape[0], *output_size(shape[2:], self.weight.shape[2:], self.geometry())
 
     def apply(self, maps: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ Next = Conv | Fork | None  # what reads an operation's output
 
 
 def as_conv(conv: Tensor | Conv) -> Conv:
-    """A bare weight stands for the convolution that keeps the size of its input."""
+    """Return a `Conv`. A bare weight stands for the convolution that keeps the size of its input."""
     if isinstance(conv, Conv):
         return conv
     if any(size % 2 == 0 for size in conv.shape[2:]):

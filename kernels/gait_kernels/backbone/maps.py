@@ -15,7 +15,7 @@ SLOPE = 0.01  # LeakyReLU's default
 
 
 def check_slope(slope: float) -> None:
-    """The kernels pool before they activate, which is right only for an activation that never falls."""
+    """Refuse a negative slope: the kernels pool first, which needs an activation that never falls."""
     if not 0 <= slope < math.inf:
         raise ValueError(f"slope must be 0 (ReLU) or positive (LeakyReLU), got {slope}")
 

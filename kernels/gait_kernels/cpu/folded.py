@@ -92,7 +92,7 @@ def fold_layer(
 
 
 def _unbiased(maps: Tensor, layer: FoldedLayer) -> tuple[Any, ...]:
-    """cuDNN would add the bias in a pass of its own, so the kernel that follows adds it."""
+    """Convolve without the bias, which the next kernel adds. cuDNN would add it in a pass of its own."""
     convolved = convolve_pixels(to_pixels(maps), to_pixels(layer.conv.weight), layer.conv.geometry())
     return convolved, *Normalization(layer.coefficients)
 
@@ -136,7 +136,7 @@ def _halve(maps: Tensor) -> Tensor:
 
 
 def _bands(maps: Tensor, layer: FoldedLayer, slope: float, steps: int, bands: Sequence[int]) -> Tensor:
-    """All bands come from one pass over each row."""
+    """Pool the horizontal bands, all from one pass over each row."""
     pixels = to_pixels(layer.convolve(maps, slope))
     slow_amax = pixels.itemsize == 2 and is_eager_cpu(pixels)  # it takes ten times as long as in fp32
     peaks = reduce(torch.maximum, pixels.unbind(2)) if slow_amax else pixels.amax(dim=2)

@@ -45,7 +45,7 @@ def _levels(pixels: Tensor, step: Tensor, zero: int) -> Tensor:
 
 
 def fit_grid(samples: Tensor) -> Grid:
-    """From finite samples [M, C] of a convolution's input.
+    """Choose each channel's grid from finite samples [M, C] of a convolution's input.
 
     What a LeakyReLU lets through below 0 is mostly less than half a step, so such an input gets no negative
     values. The layer before it can then write the integers itself, since they saturate at 0.

@@ -33,7 +33,7 @@ class Reordered:
         return self._held[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Such a tensor can be neither copied nor saved, so a copy starts without it."""
+        """Leave the reordered weight out of a copy, since such a tensor can be neither copied nor saved."""
         return Reordered, ()
 
 

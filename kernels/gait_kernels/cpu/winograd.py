@@ -24,7 +24,7 @@ def _evaluation(terms: int) -> Tensor:
 
 
 def pays_off(conv: Conv, height: int, width: int) -> bool:
-    """The transforms' cost grows with the maps, and the saving with the channels. 16 bits would not do."""
+    """Whether Winograd's algorithm is quicker: in fp32, for many channels and small maps."""
     outputs, inputs, *size = conv.weight.shape
     usual = size == [3, 3] and conv.geometry() == [1] * 7 and conv.weight.dtype == torch.float32
     wide = outputs >= 128 and inputs >= 64 and outputs % 16 == inputs % 16 == 0
@@ -36,7 +36,7 @@ def suits(height: int, width: int) -> bool:
 
 
 class Winograd:
-    """For a 3x3 `conv` with a bias, a stride of 1 and a padding of 1."""
+    """Runs a 3x3 `conv` that has a bias, a stride of 1 and a padding of 1."""
 
     def __init__(self, conv: Conv) -> None:
         assert conv.bias is not None

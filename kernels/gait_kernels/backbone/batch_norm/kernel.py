@@ -88,14 +88,14 @@ def store_sums(
 
 @triton.jit
 def load_batch_terms(coefficients: Block, sums: Block, c: Block, C: constexpr) -> tuple[Block, Block]:
-    """a and b of the input's gradient, scale (dy - a (x - mean) - b)."""
+    """Load a and b of the input's gradient, which is scale (dy - a (x - mean) - b)."""
     share = load_vector(coefficients, _INVERSE_COUNT, c, C)
     slope = load_vector(sums, 0, c, C) * load_vector(coefficients, _INVERSE_STD, c, C)
     return slope * share, load_vector(sums, 1, c, C) * share
 
 
 def total_sums(partials: Tensor, synchronized: bool) -> tuple[Tensor, Tensor]:
-    """[blocks, 2, C] -> the sums of this process, and those of all."""
+    """Add up partial sums [blocks, 2, C], and return those of this process and of all processes."""
     own = partials.sum(dim=0)
     return own, over_processes(own, synchronized)
 

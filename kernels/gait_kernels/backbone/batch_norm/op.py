@@ -34,7 +34,7 @@ def normalization(maps: Tensor, norm: Any) -> Normalization:
 
 
 def from_moments(totals: Tensor | None, shape: Sequence[int], norm: Any) -> Normalization:
-    """The same from the `moments` of maps of `shape`, or from the running statistics if those are None."""
+    """Return a norm's coefficients from the batch's `moments`, or else from its running statistics."""
     weight, bias, shared = norm.weight.detach(), norm.bias.detach(), is_synchronized(norm)
     if totals is None:
         inverse_std = (norm.running_var.float() + norm.eps).rsqrt()

@@ -20,7 +20,7 @@ _FRAMES_PER_SUM = 256
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """For [N, C] or [N, C, H, W]. With `synchronized` set, the batch is that of all processes together."""
+    """Batch norm of [N, C] or [N, C, H, W]. With `synchronized`, it uses all processes' batches."""
 
     synchronized = False
 
@@ -84,7 +84,7 @@ def batch_norm(maps: Tensor, norm: Any) -> Tensor:
 
 
 def statistics_of(maps: Tensor, norm: Any) -> Statistics:
-    """In training mode, this takes the batch's statistics and updates the running ones."""
+    """Return what `norm` normalises by. In training, those of the batch, which update the running ones."""
     if not norm.training:
         mean, variance = (x.to(torch.float64, copy=True) for x in (norm.running_mean, norm.running_var))
         return Statistics(mean, variance, torch.full_like(mean, torch.inf), norm.eps, False)

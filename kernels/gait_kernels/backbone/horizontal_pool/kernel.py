@@ -158,7 +158,7 @@ def _pool_bands_backward(
     TILE_C: constexpr,
     SLOPE: constexpr,
 ) -> None:
-    """Writes either `partials` or `d_pixels`."""
+    """Run one pass of the backward: the norm's sums into `partials`, or the gradient into `d_pixels`."""
     frame, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     h, c = tl.arange(0, TILE_H), chunk * TILE_C + tl.arange(0, TILE_C)
     pixels += frame * (H * W * C)

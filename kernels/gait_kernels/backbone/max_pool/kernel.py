@@ -53,7 +53,7 @@ def pixel_at(
 def window_at(
     cells: Blocks, down: Block, right: Block, H: constexpr, W: constexpr, POOL: constexpr, STRIDE: constexpr
 ) -> tuple[Block, Block]:
-    """The same for the pool's output, which has a pixel for each window."""
+    """Return the index of a window in the pool's output, and whether it exists. See `pixel_at`."""
     return pixel_at(cells, down, right, (H + POOL - STRIDE) // STRIDE, (W + POOL - STRIDE) // STRIDE, 1)
 
 

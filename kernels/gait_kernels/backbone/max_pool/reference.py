@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def window_side(pool: int) -> int:
-    """Callers may also say False for no pool, and True for 2x2."""
+    """Return the side of the pool's window: 1 for False, 2 for True, or else the number itself."""
     return 2 if pool is True else pool or 1
 
 

@@ -131,7 +131,7 @@ def _narrow_weight(
     N: constexpr,
     TILE: constexpr,
 ) -> None:
-    """Each pixel of a group has partial sums of its own, [N, 3, 3, C]."""
+    """Sum the weight's gradient [N, 3, 3, C], separately for each pixel of a group."""
     G: constexpr = _GROUP_CHANNELS // N
     zeros = tl.zeros((_WINDOW * C, _GROUP_CHANNELS), tl.float32)
     top, middle, bottom = zeros, zeros, zeros
@@ -184,7 +184,7 @@ def convolve(pixels: Tensor, weight: Tensor, mirrored: bool = False) -> Tensor:
 
 
 def weight_gradient(pixels: Tensor, grad: Tensor) -> Tensor:
-    """In fp32, [O, 3, 3, C]."""
+    """Return the weight's gradient [O, 3, 3, C] in fp32."""
     count, tiles, constants = _sizes(pixels, grad.shape[3], "narrow_weight")
     programs, group = min(tiles, _PROCESSORS), _GROUP_CHANNELS.value // grad.shape[3]
     partials = grad.new_empty((programs * group, grad.shape[3], 3, 3, pixels.shape[3]), dtype=torch.float32)

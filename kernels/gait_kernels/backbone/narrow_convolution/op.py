@@ -33,7 +33,7 @@ def convolves(pixels: Tensor, weight: Tensor, geometry: Sequence[int]) -> bool:
 def gradient(
     which: int, grad: Tensor, pixels: Tensor, weight: Tensor, geometry: Sequence[int]
 ) -> Tensor | None:
-    """That of the pixels (0) or of the weight (1), or None if cuDNN is to compute it."""
+    """Return the gradient of the pixels (0) or of the weight (1), or None to leave it to cuDNN."""
     from gait_kernels.backbone.narrow_convolution import kernel
 
     channels = weight.shape[-1], weight.shape[0]
@@ -46,7 +46,7 @@ def gradient(
 
 @operator("narrow_convolution")
 def convolve(pixels: Tensor, weight: Tensor) -> Tensor:
-    """It has no gradient of its own."""
+    """Run the convolution in our kernel. Autograd does not follow this call."""
     from gait_kernels.backbone.narrow_convolution import kernel
 
     return launch("narrow_convolution", kernel.convolve, pixels, weight)

@@ -189,7 +189,7 @@ def backward_sums(
     other_grad: Tensor | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, float, Tensor]:
-    """The first pass. It also fills `out` with the output, if that is given.
+    """Run the backward's first pass, which sums over the batch. If given, `out` gets the output.
 
     Returns:
         The gradient and the slope for the second pass, and partial sums [blocks, 2, C].
@@ -211,7 +211,7 @@ def shortcut_sums(
     grad: Tensor,
     other_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The first pass with a shortcut. `pixels` and `coefficients` have an entry for each norm.
+    """Run the backward's first pass with a shortcut. The lists have an entry for each norm.
 
     Returns:
         The gradient of the sum, and partial sums [norms, blocks, 2, C].
@@ -233,7 +233,7 @@ def backward(
     pool: int = 1,
     places: Tensor | None = None,
 ) -> Tensor:
-    """The second pass. Only the 3x3 pool needs `places`."""
+    """Run the backward's second pass, which gives the input's gradient. The 3x3 pool needs `places`."""
     d_pixels = torch.empty_like(pixels)
     tensors = (grad, pixels, coefficients, sums, places if pool == 3 else None, d_pixels)
     Tiling(pixels, pool, "norm_activation").run(_activate_backward, tensors, slope)

@@ -97,14 +97,14 @@ def _load_banded(matrix: Block, k: Block, n: Block, K: constexpr, P: constexpr) 
 
 @triton.jit
 def _load_affine(coefficients: Block, n: Block, P: constexpr) -> Blocks:
-    """The norm as a scale and a shift. A third vector would not fit the registers."""
+    """Load the norm as a scale and a shift. A third vector would not fit the registers."""
     mean, scale, bias = load_norm(coefficients, n % P.channels, P.channels)
     return scale, bias - mean * scale
 
 
 @triton.jit
 def _convolve(patches: Block, banded: Block) -> Block:
-    """Transposed, so that a thread has few channels, and so few of the norm's values in its registers."""
+    """Convolve one tile, transposed so that a thread holds few channels of the norm in its registers."""
     return tl.trans(tl.dot(tl.trans(banded), tl.trans(patches)))
 
 
@@ -120,7 +120,7 @@ def _convolve_in_parts(
     TILE_R: constexpr,
     PRECISION: constexpr,
 ) -> Block:
-    """For patches that no tile holds whole."""
+    """Convolve patches that are too long for one tile, a piece at a time."""
     x = tl.zeros((TILE_R, n.shape[0]), tl.float32)
     STEP: constexpr = 512 // frames.dtype.element_ty.primitive_bitwidth
     for start in range(0, P.lines * P.segment + 1, STEP):
@@ -143,7 +143,7 @@ def _stem_products(
     TILE_K: constexpr,
     PARTS: constexpr,
 ) -> None:
-    """The products are exact: 16-bit values are multiplied in fp32, and fp32 ones in fp64."""
+    """Sum p^T p over the patches p. 16-bit values are multiplied in fp32, and fp32 ones in fp64."""
     WIDE: constexpr = partials.dtype.element_ty
     block, down, across = locate(PARTS, PARTS)
     i, j = down * TILE_K + tl.arange(0, TILE_K), across * TILE_K + tl.arange(0, TILE_K)
@@ -220,7 +220,7 @@ def _stem_backward(
     PRECISION: constexpr,
     SLOPE: constexpr,
 ) -> None:
-    """`other_grad` comes from a second reader, if there is one. Programs share out a long patch."""
+    """Sum p^T dy over the patches p. `other_grad` is the gradient from a second reader, if any."""
     N: constexpr = P.group * P.channels
     DTYPE: constexpr = frames.dtype.element_ty
     block, part, chunk = locate(PARTS, tl.cdiv(N, TILE_N))
@@ -268,7 +268,7 @@ def _stem_gradients(
     TILE_K: constexpr,
     TILE_C: constexpr,
 ) -> None:
-    """From the sum of p^T dy. `totals` are the norm's gradients in all processes, if there are several."""
+    """Finish the gradients from the sum of p^T dy. `totals` are the norm's over all processes."""
     k, c = tl.arange(0, TILE_K), tl.program_id(0) * TILE_C + tl.arange(0, TILE_C)
     mean, scale, _ = load_norm(coefficients, c, C)
     with_dy, gradients = load_tile(sums, k, K, c, C), load_vector(sums, L - 1, c, C)

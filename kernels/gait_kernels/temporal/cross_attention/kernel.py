@@ -173,7 +173,7 @@ def _attend_backward_queries(
     TILE_C: constexpr,
     PRECISION: constexpr,
 ) -> None:
-    """One walk over the frames finds each query's statistics, and a second one du."""
+    """Compute the queries' gradient in two passes over the frames: the softmax's statistics, then du."""
     matrix, tile, chunk = locate(tl.cdiv(rows, TILE_R), tl.cdiv(C, TILE_C))
     frames += matrix * steps * C
     queries += matrix * rows * C

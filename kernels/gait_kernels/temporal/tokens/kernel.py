@@ -79,7 +79,7 @@ def _add_norm(
     TILE_R: constexpr,
     TILE_C: constexpr,
 ) -> None:
-    """With `lateral`, one stream h comes in and two go out: (h + lateral) / 2, and h."""
+    """Add and normalise rows. With `lateral`, one stream h gives two: (h + lateral) / 2, and h."""
     stream, r, inside, c = _locate_rows(count, TILE_R, TILE_C)
     if lateral is None:
         x = _load_sum(update, bias, tokens, stream, count, r, c, C)

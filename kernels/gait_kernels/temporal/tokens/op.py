@@ -193,7 +193,7 @@ def _bias_gelu_fake(hidden: Tensor, *_: Tensor) -> Tensor:
 
 
 def _save_norm(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    """Serves `_add_norm`, and `_merge`, which also has the lateral layer's input and weight to save."""
+    """Save for the backward of `_add_norm` or of `_merge`, which also keeps its lateral layer."""
     ctx.bias_dtype, ctx.tokens_dtype = inputs[1].dtype, inputs[2].dtype
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)

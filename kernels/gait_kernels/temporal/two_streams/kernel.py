@@ -51,7 +51,7 @@ _SIZES = ["clips", "parts", "steps", "tokens", "rows"]
 
 @triton.jit
 def _load_average(windows: Block, clip: Block, clips: Block, steps: Block, t: Block) -> Block:
-    """A, as fp32 [T, T]. Its rows and columns are 0 on padding."""
+    """Build the averaging matrix A as fp32 [T, T]. Its rows and columns are 0 on padding."""
     first = tl.load(windows + clip * steps + t, mask=t < steps, other=0)
     stop = tl.load(windows + (clips + clip) * steps + t, mask=t < steps, other=0)
     inside = (first[:, None] <= t[None, :]) & (t[None, :] < stop[:, None])
@@ -242,7 +242,7 @@ def _streams_gradient(
     TILE_C: constexpr,
     PRECISION: constexpr,
 ) -> None:
-    """`factors`, `grads` and `queries` are tuples, with a tensor for each block."""
+    """Form the frames' gradient once, from each block's low-rank `factors`, `grads` and `queries`."""
     matrix, _, chunk = locate(1, tl.cdiv(C, TILE_C))
     t, c = tl.arange(0, TILE_T), chunk * TILE_C + tl.arange(0, TILE_C)
 

@@ -12,7 +12,7 @@ from gait_kernels.temporal.position_add.reference import add_position
 
 
 class Streams(NamedTuple):
-    """`trend` [N, P, K, C] is pooled to K stretches of time.
+    """What TAM's blocks read: `trend` [N, P, K, C], pooled to K stretches of time, and `attend`.
 
     `attend` maps queries [2, H, N, P, K, C] to softmax(queries frames^T) frames, of the same shape. The
     frames are those with their positions added for queries[0], and their seasonal part for queries[1].
@@ -35,7 +35,7 @@ def stretch_weights(frames: Tensor, stretches: int, lengths: Tensor | None, dtyp
 
 
 def pool_time(frames: Tensor, stretches: int, lengths: Tensor | None) -> Tensor:
-    """[N, P, T, C] with finite padding -> [N, P, K, C]."""
+    """Average [N, P, T, C] over K stretches of time into [N, P, K, C]. Padding must be finite."""
     return (
         stretch_weights(frames, stretches, lengths, frames.dtype).expand(*frames.shape[:2], -1, -1) @ frames
     )
@@ -62,7 +62,7 @@ def open_streams(
 
 
 def to_rows(queries: Tensor) -> Tensor:
-    """[2, H, N, P, K, C] -> [N, P, 2 H K, C]."""
+    """Rearrange queries [2, H, N, P, K, C] into rows [N, P, 2 H K, C]."""
     return queries.permute(2, 3, 0, 1, 4, 5).flatten(2, 4)
 
 
