@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.utils import _pair
 
@@ -123,7 +124,7 @@ def _chain(steps: list[Any], kinds: list[str | None]) -> tuple[Chain, int]:
             found[kind] = getattr(steps[len(found)], "layer", None)
     start, end = ("conv" in found) + ("norm" in found), len(found)
     chain = Chain(found.get("conv"), found.get("norm"), steps[start:end], joins="join" in found)
-    if start == 2:
+    if start == 2 and not torch.compiler.is_dynamo_compiling():  # only eager code on a CPU asks for it
         chain.fewest_values = fewest_values_to_fold(as_conv(chain.conv), "pool" in found)
     if "activation" in found:
         is_leaky = isinstance(found["activation"], nn.LeakyReLU)

@@ -140,3 +140,16 @@ def test_a_compiled_model_keeps_its_fused_operations(triton_device, training):
     with torch.set_grad_enabled(training):
         compiled(torch.rand(2, 1, 64, 44, device=triton_device))
     assert all(f"gait_kernels.{name}." in graphs[0] for name in ("stem", "horizontal_pool", "streams_attend"))
+
+
+@pytest.mark.parametrize("mode", ["train", "eval", "fold"])
+def test_layers_as_wide_as_the_paper_s_compile_as_one_graph(mode):
+    model = nn.Sequential(nn.Conv2d(128, 256, 3, padding=1), nn.BatchNorm2d(256), nn.LeakyReLU()).train(
+        mode == "train"
+    )
+    maps = torch.randn(2, 128, 16, 11)
+    with torch.set_grad_enabled(mode == "train"):
+        expected = model(maps)
+        torch.compiler.reset()
+        compiled = torch.compile((fold if mode == "fold" else fuse)(model), fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(maps), expected, atol=1e-4, rtol=1e-4)
