@@ -1,6 +1,6 @@
 """The benchmark's results: as JSON, as Markdown tables and as a plot.
 
-`python -m bench.report [DIR...]` rewrites the tables in bench/results/README.md from the JSON files beside it.
+`python -m bench.report [DIR...]` rewrites bench/results/README.md from the JSON files beside it.
 Each DIR is a folder that bench/gpu.py wrote. Together they become gpu.json, where a later folder's results
 replace an earlier one's, and their tuned launch settings become the kernels' own.
 """

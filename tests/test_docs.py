@@ -23,6 +23,7 @@ from tests.processes import ROOT
 from tests.video.scenes import Actor, film
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTES = [ROOT / f"{x}.md" for x in ("CHANGELOG", "kernels/README", "bench/README", "bench/results/README")]
 OTHER_PROGRAMS = ("make ", "pip install ", "pytest ", "python bench/", "python -m bench.", "tensorboard ")
 OUTPUTS = ("--out", "--json", "--csv", "--submission")
 
@@ -167,7 +168,7 @@ def test_each_setting_of_the_yaml_examples_takes_effect(tmp_path, text):
             assert str(found) == value, name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + NOTES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / (target or page.name)
