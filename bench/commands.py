@@ -183,10 +183,17 @@ def _preparing(scratch: Path, sequences: int) -> list[Row]:
     for index, folder in enumerate(folders):
         folder.mkdir(parents=True)
         for number, content in enumerate(encoded[index % len(encoded)]):
-            content.tofile(folder / f"{number}.png")
+            # Bytes after a PNG's end change no pixel, and keep `prepare` from leaving out a copy.
+            (folder / f"{number}.png").write_bytes(
+                content.tobytes() + (b"%d" % index if number == 0 else b"")
+            )
 
     def prepare(*options: str) -> None:
-        gaitformer("prepare", raw, Path(mkdtemp(dir=scratch), "store"), *options)
+        gaitformer("prepare", raw, out := Path(mkdtemp(dir=scratch), "store"), *options)
+        if (kept := store.Store(out).manifest["frames"]) != sequences * _LENGTH:
+            raise RuntimeError(
+                f"prepare kept {kept:,} of the {sequences * _LENGTH:,} frames that it is timed on"
+            )
 
     def decode(reader: Callable[[Path], Any]) -> None:
         with ThreadPoolExecutor(default_workers()) as pool:

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gait_kernels.backbone.batch_norm.reference import BatchNorm
-from gait_kernels.backbone.stem import algebra
 from gaitformer import TPA, fold, fuse
 from tests.fusion.blocks import Skip, narrow_resnet, unit
 
@@ -150,13 +149,6 @@ def test_second_derivatives_through_pytorch_s_operations_are_right(training):
     ours[1].__class__ = BatchNorm
     expected = penalty(deepcopy(plain), MAPS.double())
     torch.testing.assert_close([penalty(x, MAPS.double()) for x in (fuse(plain), ours)], [expected] * 2)
-
-
-def test_the_stem_s_algebra_refuses_a_second_derivative(monkeypatch):
-    monkeypatch.setattr(algebra, "pays_off", lambda *_: True)
-    monkeypatch.setattr("gaitformer.fusion.matching.fewest_values_to_fold", lambda *_: 0)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        penalty(fuse(unit()), MAPS)
 
 
 @pytest.mark.parametrize("build", [unit, lambda: TPA(8, blocks=1)], ids=["maps", "TPA"])

@@ -9,7 +9,6 @@ from torch import nn
 from gait_kernels import Conv, norm_activate, stem_activate, without_triton
 from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gait_kernels.backbone.maps import to_maps
-from gait_kernels.backbone.stem import algebra
 from gait_kernels.backbone.stem import reference as stem_reference
 from gait_kernels.settings import DEFAULTS, Setting
 from tests.helpers import relative_error
@@ -38,8 +37,7 @@ def test_running_statistics_follow_pytorch_s(triton_device, path, momentum):
 
 
 @both_paths
-def test_a_stem_s_running_statistics_are_those_of_its_convolution(triton_device, monkeypatch, path):
-    monkeypatch.setattr("gait_kernels.backbone.stem.algebra._FEWEST_OUTPUTS", 0)
+def test_a_stem_s_running_statistics_are_those_of_its_convolution(triton_device, path):
     conv = nn.Conv2d(2, 16, 3, 2, 1).to(triton_device)
     ours, theirs = (nn.BatchNorm2d(16).to(triton_device) for _ in range(2))
     frames = torch.rand(3, 2, 9, 8, device=triton_device)
@@ -64,7 +62,7 @@ def test_the_pytorch_path_is_accurate_on_silhouettes(training):
     assert max(map(relative_error, results(BatchNorm(8), maps, grad), exact)) < 1e-5
 
 
-def test_the_stem_s_algebra_is_accurate_on_silhouettes():
+def test_the_stem_on_a_cpu_is_accurate_on_silhouettes():
     frames, first = (torch.rand(100, 1, 64, 44) < 0.3).float(), nn.Conv2d(1, 8, 5).weight
     grad = frames * torch.randn(100, 8, 64, 44) + 0.1
 
@@ -74,7 +72,7 @@ def test_the_stem_s_algebra_is_accurate_on_silhouettes():
         return output, *torch.autograd.grad(output, [weight, *norm.parameters()], grad.to(dtype))
 
     exact = results(stem_reference.stem_activate, torch.float64)
-    errors = list(map(relative_error, results(algebra.stem_activate, torch.float32), exact))
+    errors = list(map(relative_error, results(stem_activate, torch.float32), exact))
     assert max(errors) < 1e-5
 
 

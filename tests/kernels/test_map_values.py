@@ -11,7 +11,6 @@ from torch import nn
 from gait_kernels import norm_activate, pool_bands, without_triton
 from gait_kernels.backbone.convolution import Conv
 from gait_kernels.backbone.horizontal_pool import reference
-from gait_kernels.backbone.stem import algebra
 from gait_kernels.cpu.folded import fold_layer
 from gait_kernels.cpu.winograd import Winograd
 from tests.helpers import relative_error
@@ -22,8 +21,6 @@ from tests.kernels.cases import (
     assert_matches_reference,
     every_map_operation,
     make_arguments,
-    make_grads,
-    outputs_and_gradients,
     shapes_and_dtypes,
 )
 
@@ -96,17 +93,6 @@ RESIDUAL = {
 def test_stems_and_residual_blocks_match_the_reference(triton_device, dtype, shape):
     name, sizes = RESIDUAL[shape]
     assert_matches_reference(name, make_arguments(name, sizes, dtype, triton_device))
-
-
-@pytest.mark.parametrize("shape", [key for key, (name, _) in RESIDUAL.items() if name == "stem"])
-def test_the_stem_s_algebra_for_a_cpu_is_exact(monkeypatch, shape):
-    monkeypatch.setattr(algebra, "_MOST_PRODUCTS_PER_CHANNEL", 10**4)
-    monkeypatch.setattr(algebra, "_FEWEST_OUTPUTS", 0)
-    monkeypatch.setattr(algebra, "_PIXELS_PER_SUM", 1)
-    arguments = make_arguments("stem", RESIDUAL[shape][1], torch.float64)
-    grads = make_grads("stem", arguments)
-    got, expected = (outputs_and_gradients(f, arguments, grads) for f in OPERATIONS["stem"])
-    torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9)
 
 
 def test_a_3x3_pool_never_picks_its_padding(triton_device):

@@ -57,11 +57,7 @@ def outs(tmp_path_factory, walkers, run):
 
 @pytest.mark.parametrize(
     ("name", "size", "tolerance"),
-    [
-        (name, size, 1e-10)
-        for name in ("reference", "fused", "stem algebra", "chunks", "recipe", "gaitgl")
-        for size in (2, 3)
-    ]
+    [(name, size, 1e-10) for name in ("reference", "fused", "chunks", "recipe", "gaitgl") for size in (2, 3)]
     + [("triton", 2, 1e-4)] * bool(TRITON),
 )
 def test_every_process_gets_one_process_s_loss_gradients_and_statistics(outs, name, size, tolerance):

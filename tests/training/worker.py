@@ -8,13 +8,11 @@ import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
 
 from gait_kernels import without_triton
-from gait_kernels.backbone.stem import algebra as stem
 from gaitformer import evaluate
 from gaitformer.errors import GaitFormerError
 from gaitformer.runtime import distributed
@@ -32,7 +30,6 @@ STEPS = {
     "reference": (False, False, 0),
     "fused": (True, False, 0),
     "triton": (True, True, 0),
-    "stem algebra": (True, False, 0),
     "chunks": (True, False, 2),
     "recipe": (True, False, 2, "recipe"),  # pairs, and a norm that the losses and the embedding share
     "gaitgl": (True, False, 0, "gaitgl-tpa"),  # its norm is in the head
@@ -89,8 +86,7 @@ def main(data, out, run):
         names = [name for name in STEPS if name != "triton" or "TRITON_INTERPRET" in os.environ]
         results = {}
         for name in names:
-            with patch.object(stem, "pays_off", lambda *_, taken=name == "stem algebra": taken):
-                results |= {f"{name} {key}": x for key, x in one_step(sequences, *STEPS[name]).items()}
+            results |= {f"{name} {key}": x for key, x in one_step(sequences, *STEPS[name]).items()}
         save_file(results, out / f"step-{distributed.rank()}")
         with without_triton():
             stop_and_resume(sequences, out)

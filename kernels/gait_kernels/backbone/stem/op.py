@@ -24,7 +24,6 @@ from gait_kernels.backbone.maps import SLOPE, check_maps, check_norm, check_slop
 from gait_kernels.backbone.max_pool import op as max_pool
 from gait_kernels.backbone.max_pool.reference import window_side
 from gait_kernels.backbone.norm_activation.op import norm_activate_both
-from gait_kernels.backbone.stem import algebra
 from gait_kernels.backbone.stem.patches import pad_frames
 from gait_kernels.backend import dispatch
 from gait_kernels.launch import launch
@@ -74,8 +73,6 @@ def stem_activate(
 
 
 def _in_pytorch(frames: Tensor, first: Conv, norm: Any, *after: Any) -> tuple[Tensor, Tensor]:
-    if algebra.pays_off(frames, first, norm):
-        return algebra.stem_activate(frames, first, norm, *after)
     return norm_activate_both(first.apply(frames), norm, *after)
 
 
