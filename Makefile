@@ -12,9 +12,10 @@ READY := $(VENV)/.installed
 demo: $(READY)
 	$(BIN)/gaitformer demo
 
-# Up to four processes, with one thread each. Each takes whole files, which share their fixtures.
+# Up to four processes, with one thread each. Each takes whole files, which share their fixtures. The tests start
+# Python again and again, so it may keep its bytecode.
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests/ --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

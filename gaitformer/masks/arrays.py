@@ -126,10 +126,8 @@ def as_frames(array: NDArray[Any], axes: str = "", trusted: bool = False) -> NDA
     shape = list(array.shape)
     while array.ndim > max(3, len(axes)) and 1 in array.shape:
         array = array.squeeze(array.shape.index(1))
-    if (
-        array.ndim == 4
-        and (axis := axes.index("C") if "C" in axes else _channel_axis(array.shape)) is not None
-    ):
+    axis = None if array.ndim != 4 else axes.index("C") if "C" in axes else _channel_axis(array.shape)
+    if axis is not None:
         array = _merge_channels(np.moveaxis(array, axis, -1))
     frames = None
     if array.ndim == 3 and axes:

@@ -96,9 +96,8 @@ def is_aligned_walk(frames: Frames) -> bool:
     if frames.shape[1:] not in ALIGNED_SHAPES:
         return False
     sample = frames[:: 1 + len(frames) // 8]
-    if not are_aligned(
-        sample if sample.max() > 127 else np.sign(sample) * 255
-    ):  # masks of 0 and 1, or labels
+    sample = sample if sample.max() > 127 else np.sign(sample) * 255  # masks of 0 and 1, or labels
+    if not are_aligned(sample):
         return False
     if len(frames) not in _ALIGNED_SIDES:
         return True

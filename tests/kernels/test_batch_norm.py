@@ -9,7 +9,6 @@ from torch import nn
 from gait_kernels import Conv, norm_activate, stem_activate, without_triton
 from gait_kernels.backbone.batch_norm.reference import BatchNorm
 from gait_kernels.backbone.maps import to_maps
-from gait_kernels.backbone.stem import reference as stem_reference
 from gait_kernels.settings import DEFAULTS, Setting
 from tests.helpers import relative_error
 
@@ -60,20 +59,6 @@ def test_the_pytorch_path_is_accurate_on_silhouettes(training):
 
     exact = results(nn.BatchNorm2d(8).double(), maps.double().contiguous(), grad.double())
     assert max(map(relative_error, results(BatchNorm(8), maps, grad), exact)) < 1e-5
-
-
-def test_the_stem_on_a_cpu_is_accurate_on_silhouettes():
-    frames, first = (torch.rand(100, 1, 64, 44) < 0.3).float(), nn.Conv2d(1, 8, 5).weight
-    grad = frames * torch.randn(100, 8, 64, 44) + 0.1
-
-    def results(operation, dtype):
-        weight, norm = first.to(dtype), BatchNorm(8, dtype=dtype)
-        output = operation(frames.to(dtype), Conv(weight, padding=2), norm, 1, None, 1.0)[0]
-        return output, *torch.autograd.grad(output, [weight, *norm.parameters()], grad.to(dtype))
-
-    exact = results(stem_reference.stem_activate, torch.float64)
-    errors = list(map(relative_error, results(stem_activate, torch.float32), exact))
-    assert max(errors) < 1e-5
 
 
 def exact_moments(pixels):

@@ -29,7 +29,9 @@ SHARED_LIMITS = {"sm_80": 99 * 1024, "sm_90": 99 * 1024, "sm_100": 99 * 1024, "g
 
 @cache
 def report(target):
-    return json.loads(run_python("-m", "tests.kernels.compile_report", target).stdout.splitlines()[-1])
+    """Line numbers for a debugger change no instruction, and take a tenth of the time."""
+    output = run_python("-m", "tests.kernels.compile_report", target, TRITON_DISABLE_LINE_INFO="1").stdout
+    return json.loads(output.splitlines()[-1])
 
 
 def launches(target, prefix=""):
